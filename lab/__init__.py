@@ -1,0 +1,31 @@
+"""Numerics Lab: is it rounding or a bug, where did it enter, and does it matter in training?
+
+Each name is imported on first use, so `import lab` loads no torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from lab.errors import LabError
+
+if TYPE_CHECKING:
+    from lab.results import Result, Verdict
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "Result": "lab.results",
+    "Verdict": "lab.results",
+}
+
+__all__ = ["LabError", "Result", "Verdict"]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name]), name)
+    raise AttributeError(f"module 'lab' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,114 @@
+"""What every request shares: validation in plain words, and hints for its form."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from lab.errors import LabError
+
+
+def setting(default: Any, title: str, help: str, *, group: str = "", **limits: Any) -> Any:
+    """A field with a name and a line of help. On a page, each `group` folds away.
+
+    `limits` are pydantic's, such as `ge=1`. Two more guide the form: `options`, the names to offer
+    for a free text or a tuple of them, and `suffixes`, which makes the field a file. A page fills
+    a file field only from an upload, never from its address.
+    """
+    hints = {key: list(limits.pop(key)) for key in ("options", "suffixes") if key in limits}
+    extra: dict[str, Any] = {"group": group, **hints}
+    return Field(default, title=title, description=help, json_schema_extra=extra, **limits)
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or else all of them."""
+    names = list(known)
+    close = difflib.get_close_matches(name, names, n=1)
+    return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(names)}."
+
+
+class _PlainErrors(type(BaseModel)):  # type: ignore[misc]
+    # Here and not in __init__, which pydantic would also call for nested settings.
+    def __call__(cls, *args: Any, **fields: Any) -> Any:
+        try:
+            return super().__call__(*args, **fields)
+        except ValidationError as error:
+            raise LabError(_explain(error, cls.model_fields)) from None
+
+
+class Settings(BaseModel, metaclass=_PlainErrors):
+    """Immutable, validated values. A bad one raises a `LabError` that names its field."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    def replace(self, **changes: Any) -> Self:
+        """A validated copy with some fields changed."""
+        return type(self)(**{**dict(self), **changes})
+
+
+class Request(Settings):
+    """What to run. A subclass that sets `kind` can be read from a file, a dict or an address."""
+
+    kinds: ClassVar[dict[str, type[Request]]] = {}
+    kind: ClassVar[str]
+    title: ClassVar[str]
+    presets: ClassVar[Mapping[str, Preset]] = {}
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        if "kind" in vars(cls):
+            Request.kinds[cls.kind] = cls
+
+    @staticmethod
+    def from_dict(fields: Mapping[str, Any]) -> Request:
+        """The request that `to_dict` wrote. A `preset` key supplies the fields not given."""
+        values = {str(key): value for key, value in fields.items()}
+        kind = str(values.pop("kind", ""))
+        if kind not in Request.kinds:
+            problem = f"{kind!r} is no kind of request" if kind else "the request names none"
+            raise LabError(f"kind: {problem}. {suggestion(kind, Request.kinds)}")
+        cls = Request.kinds[kind]
+        if name := str(values.pop("preset", "")):
+            if name not in cls.presets:
+                raise LabError(f"preset: {kind} has no {name!r}. {suggestion(name, cls.presets)}")
+            values = {**cls.presets[name].fields, **values}
+        return cls(**values)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every field, as values that JSON can hold."""
+        return {"kind": self.kind, **self.model_dump(mode="json")}
+
+    def applies(self, field: str) -> bool:
+        """Whether a field has any effect, given the others. A page hides one that has none."""
+        return True
+
+
+class Preset(Settings):
+    """A request worth looking at, and what it shows."""
+
+    title: str
+    about: str
+    fields: dict[str, Any]
+    upstream: bool = False  # reproduces a test of MindSpore or PaddlePaddle
+
+
+def _explain(error: ValidationError, known: Iterable[str]) -> str:
+    problems: dict[str, str] = {}
+    for detail in error.errors():
+        # A union adds its members' type names to the location.
+        path = [p for p in detail["loc"] if isinstance(p, str) and p.isidentifier() and p.islower()]
+        field = ".".join(p for p in path if p not in ("int", "float", "str", "bool"))
+        if detail["type"] == "extra_forbidden":
+            field = ".".join([*path[: len(detail["loc"]) - 1], str(detail["loc"][-1])])
+            text = f"there is no such setting. {suggestion(field, known)}"
+        elif detail["type"] == "value_error":
+            text = str(detail["ctx"]["error"])
+        elif detail["type"] == "missing":
+            text = "this setting is required"
+        else:
+            text = f"{detail['msg'].removeprefix('Input ')}, but is {detail['input']!r:.80}"
+        problems.setdefault(field, text if text.endswith((".", "?")) else f"{text}.")
+    return " ".join(f"{field}: {text}" if field else text for field, text in problems.items())

@@ -1,0 +1,35 @@
+"""What tests may need from the machine. Without it they skip, except in CI, where they fail."""
+
+import os
+import shutil
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def lacking(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session")
+def chromium():
+    """The path of Chromium."""
+    path = shutil.which("chromium") or shutil.which("chromium-browser")
+    return path or lacking("Chromium is not on PATH")
+
+
+@pytest.fixture(scope="session")
+def download():
+    """Fetches a file of a pretrained model, and gives its path."""
+    from huggingface_hub import hf_hub_download
+
+    def fetch(repo, filename):
+        try:
+            return hf_hub_download(repo, filename)
+        except Exception as error:
+            return lacking(f"cannot download {repo}: {error}")
+
+    return fetch
