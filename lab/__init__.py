@@ -9,16 +9,21 @@ from typing import TYPE_CHECKING, Any
 from lab.errors import LabError
 
 if TYPE_CHECKING:
+    from lab.formats import round_to
+    from lab.requests import Arithmetic, MatrixUnit
     from lab.results import Result, Verdict
 
 __version__ = "0.1.0"
 
 _HOMES = {
+    "Arithmetic": "lab.requests",
+    "MatrixUnit": "lab.requests",
+    "round_to": "lab.formats",
     "Result": "lab.results",
     "Verdict": "lab.results",
 }
 
-__all__ = ["LabError", "Result", "Verdict"]
+__all__ = ["Arithmetic", "LabError", "MatrixUnit", "Result", "Verdict", "round_to"]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,80 @@
+"""What a stored tensor becomes on its way into a multiplier."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from lab.arithmetic.bilinear import SumAxis
+from lab.arithmetic.rounding import memory_of, round_tensor, tensor_of
+from lab.formats import (
+    FORMATS,
+    INTEGER_BITS,
+    BlockFormat,
+    Scaled,
+    quantise_blocks,
+    quantise_max_abs,
+    quantise_scaled,
+)
+from lab.requests import Arithmetic
+
+
+class Operand(NamedTuple):
+    """A tensor as `codes * step`. The unit multiplies the codes, and the steps come last."""
+
+    codes: Tensor
+    step: float = 1.0
+    sizes: Tensor | None = None  # under block scales: values with the exponents that a unit sees
+
+    def decode(self) -> Tensor:
+        if self.step == 1:
+            return self.codes
+        return tensor_of(Scaled(memory_of(self.codes), self.step).decode())
+
+
+def quantise(tensor: Tensor, along: SumAxis, length: int, arithmetic: Arithmetic) -> Operand:
+    """One operand of sums that are `length` long."""
+    format, mode = arithmetic.operand_format, arithmetic.operand_rounding
+    if format is None:
+        scaled = quantise_max_abs(memory_of(tensor), INTEGER_BITS[arithmetic.operands])
+    elif isinstance(format, BlockFormat):
+        return _in_blocks(tensor, along, format, arithmetic)
+    elif arithmetic.scales_operands:
+        # Two full-scale e4m3 codes already overflow an fp16 accumulator, so leave it room.
+        room = math.sqrt(arithmetic.accumulator_format.max_value / (2 * max(length, 1)))
+        scaled = quantise_scaled(memory_of(tensor), format, min(format.max_value, room), mode)
+    else:
+        return Operand(round_tensor(tensor, format, mode))
+    return Operand(tensor_of(scaled.codes), scaled.step)
+
+
+def _in_blocks(
+    tensor: Tensor, along: SumAxis, format: BlockFormat, arithmetic: Arithmetic
+) -> Operand:
+    rows = tensor.movedim(along.axis, -1)
+    length = rows.shape[-1] // along.groups
+    grouped = memory_of(rows).reshape(*rows.shape[:-1], along.groups, length)
+    blocks = quantise_blocks(grouped, format, arithmetic.operand_rounding)
+
+    def arranged(elements: NDArray[Any]) -> Tensor:
+        values = blocks._replace(elements=elements, step=1.0).decode(length).reshape(rows.shape)
+        return torch.empty_like(tensor).copy_(tensor_of(values).movedim(-1, along.axis))
+
+    codes = arranged(blocks.elements)
+    if arithmetic.unit is None:
+        return Operand(Operand(codes, blocks.step).decode())
+    if format.rule == "e4m3":
+        blocks = blocks._replace(scales=_as_stored(blocks.scales, FORMATS["e4m3"].min_normal))
+    if arithmetic.unit.group > 1:  # a group is aligned by its scales alone
+        sizes = np.abs(np.sign(blocks.elements))
+    else:
+        sizes = _as_stored(blocks.elements, format.element.min_normal)
+    return Operand(codes, blocks.step, arranged(sizes))
+
+
+def _as_stored(values: NDArray[Any], min_normal: float) -> NDArray[Any]:
+    """Magnitudes in which a subnormal has the exponent that its format stores."""
+    return np.where(values == 0, values, np.maximum(np.abs(values), min_normal))

@@ -1,0 +1,104 @@
+"""The compiled rounding loop. Importing it loads Numba, so `rounding` does that late."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lab.formats.lanes import (
+    WIDTH,
+    Lanes,
+    as_float,
+    as_signed,
+    ceil,
+    convert,
+    copysign,
+    floor,
+    full,
+    inline,
+    kernel,
+    load,
+    magnitude,
+    rint,
+    store,
+    trunc,
+    where,
+)
+
+# Positions in `rounding.MODES`.
+NEAREST_EVEN, NEAREST_AWAY, TOWARD_ZERO, TOWARD_POSITIVE, TOWARD_NEGATIVE, STOCHASTIC = range(6)
+
+_LANE_NUMBERS = np.arange(WIDTH, dtype=np.uint32)
+
+
+@inline
+def binade(x: Lanes) -> Lanes:
+    """The power of two at or below |x|. It is 0 for subnormals, and infinity for NaN."""
+    return as_float(as_signed(x) & as_signed(full(x, np.inf)))
+
+
+@inline
+def two_over(power: Lanes) -> Lanes:
+    """2 / power for a normal power of two. Unlike 1 / power, that is always normal too."""
+    return as_float(as_signed(full(power, np.inf)) - as_signed(power))
+
+
+@inline
+def _uniform(like: Lanes, first: int, key: int) -> Lanes:
+    """24 random bits in (0, 1] that depend only on each element's position and the key."""
+    state = (load(_LANE_NUMBERS, 0) + first) * 0x9E3779B1 + key
+    state = (state ^ (state >> 16)) * 0x7FEB352D
+    state = (state ^ (state >> 15) ^ (key >> 32)) * 0x846CA68B
+    return convert(as_signed(state >> 8) + 1, like) * 2.0**-24
+
+
+@inline
+def _to_integer(x: Lanes, mode: int, first: int, key: int) -> Lanes:
+    if mode == NEAREST_EVEN:
+        return rint(x)
+    if mode == TOWARD_ZERO:
+        return trunc(x)
+    if mode == TOWARD_POSITIVE:
+        return ceil(x)
+    if mode == TOWARD_NEGATIVE:
+        return floor(x)
+    threshold = _uniform(x, first, key) if mode == STOCHASTIC else full(x, 0.5)
+    whole = trunc(magnitude(x))
+    return copysign(where(magnitude(x) - whole >= threshold, whole + 1, whole), x)
+
+
+@inline
+def read_grid(grid: NDArray[Any]) -> Any:
+    """The fields of a `rounding.Grid`, which crosses into a kernel fastest as an array."""
+    return grid[0], grid[1], grid[2], grid[3], grid[4], grid[5], grid[6], grid[7], grid[8], grid[9]
+
+
+@inline
+def round_lanes(x: Lanes, grid: Any, mode: int, first: int, key: int) -> Lanes:
+    """Scale the format's spacing at x to 1, round to an integer, and scale back: all exact."""
+    least, most, up, down, largest, above, below, infinite, flush, zero = grid
+    power = min(max(binade(x), least), most)
+    rounded = _to_integer(x * two_over(power) * up, mode, first, key) * down * power
+    beyond = where(x < 0, full(x, below), above)
+    beyond = where(magnitude(x) == np.inf, infinite, beyond)
+    size = magnitude(rounded)
+    size = where(size > largest, beyond, where(size < flush, 0, size))
+    return copysign(size, x) + zero
+
+
+@kernel
+def round_run(
+    values: NDArray[Any], out: NDArray[Any], grid: NDArray[Any], mode: int, first: int, key: int
+) -> None:
+    """Round a contiguous run of values, which begins at position `first` of its tensor."""
+    fields = read_grid(grid)
+    whole = values.size - values.size % WIDTH
+    for start in range(0, whole, WIDTH):
+        store(out, start, round_lanes(load(values, start), fields, mode, first + start, key))
+    if whole < values.size:
+        tail = np.zeros(WIDTH, values.dtype)
+        for i in range(whole, values.size):
+            tail[i - whole] = values[i]
+        store(tail, 0, round_lanes(load(tail, 0), fields, mode, first + whole, key))
+        for i in range(whole, values.size):
+            out[i] = tail[i - whole]

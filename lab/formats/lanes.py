@@ -1,0 +1,237 @@
+"""Short vectors for Numba kernels.
+
+`Lanes` is `WIDTH` numbers of one type. It has Python's operators, with a scalar standing for that
+value in every lane, and the few functions below. Unlike Numba's scalars, lanes never widen to 64
+bits and do not depend on the loop vectoriser. They become generic LLVM vectors, so the same kernel
+compiles to AVX-512, AVX2 or NEON, with the same results.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+WIDTH = 64  # several registers, which gives the processor independent work to overlap
+
+Lanes = Any  # for annotations: the values exist only inside kernels
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def kernel(function: _Function) -> _Function:
+    """Compile on first use, keep the code on disk, and release the GIL."""
+    options = {"nogil": True, "error_model": "numpy"}
+    try:
+        return cast(_Function, numba.njit(function, cache=True, **options))
+    except RuntimeError:  # no folder is writable, so each process compiles for itself
+        return cast(_Function, numba.njit(function, **options))
+
+
+def inline(function: _Function) -> _Function:
+    """Compile as a part of each kernel that calls it."""
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
+    return cast(_Function, numba.njit(function, forceinline=True, _nrt=False, **options))
+
+
+class _Type(types.Type):  # type: ignore[misc]
+    def __init__(self, dtype: Any) -> None:
+        self.dtype = dtype
+        super().__init__(f"Lanes({dtype})")
+
+
+def _model(manager: Any, lanes: _Type) -> Any:
+    element = manager.lookup(lanes.dtype).get_value_type()
+    return models.PrimitiveModel(manager, lanes, ir.VectorType(element, WIDTH))
+
+
+register_model(_Type)(_model)
+
+
+def _spread(context: Any, builder: Any, value: Any, given: Any, lanes: _Type) -> Any:
+    """The value as lanes: itself if it is lanes already, or else a scalar in each."""
+    if isinstance(given, _Type):
+        return value
+    empty = context.get_value_type(lanes)(ir.Undefined)
+    scalar = context.cast(builder, value, given, lanes.dtype)
+    first = builder.insert_element(empty, scalar, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, empty, ir.VectorType(ir.IntType(32), WIDTH)(None))
+
+
+def _kind(dtype: Any) -> str:
+    if isinstance(dtype, types.Float):
+        return "f"
+    return "i" if getattr(dtype, "signed", False) else "u"
+
+
+def _define_operator(function: Any, emit: Any, result: Any = None) -> None:
+    def typer(left: Any, right: Any) -> Any:
+        lanes = {side for side in (left, right) if isinstance(side, _Type)}
+        return (result or lanes.pop()) if len(lanes) == 1 else None
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        lanes = next(side for side in signature.args if isinstance(side, _Type))
+        pairs = zip(values, signature.args, strict=True)
+        sides = [_spread(context, builder, value, given, lanes) for value, given in pairs]
+        return emit(builder, _kind(lanes.dtype), *sides)
+
+    type_callable(function)(lambda context: typer)
+    for sides in ((_Type, _Type), (_Type, types.Number), (types.Number, _Type)):
+        lower_builtin(function, *sides)(lower)
+
+
+def _instruction(**names: str) -> Any:
+    return lambda builder, kind, left, right: getattr(builder, names[kind])(left, right)
+
+
+def _comparison(symbol: str) -> Any:
+    names = {"f": "fcmp_ordered", "i": "icmp_signed", "u": "icmp_unsigned"}
+    return lambda builder, kind, left, right: getattr(builder, names[kind])(symbol, left, right)
+
+
+def _choice(symbol: str) -> Any:
+    compare = _comparison(symbol)
+    return lambda builder, kind, *sides: builder.select(compare(builder, kind, *sides), *sides)
+
+
+for _functions, _emit in {
+    (operator.add, operator.iadd): _instruction(f="fadd", i="add", u="add"),
+    (operator.sub, operator.isub): _instruction(f="fsub", i="sub", u="sub"),
+    (operator.mul, operator.imul): _instruction(f="fmul", i="mul", u="mul"),
+    (operator.and_, operator.iand): _instruction(i="and_", u="and_"),
+    (operator.or_, operator.ior): _instruction(i="or_", u="or_"),
+    (operator.xor, operator.ixor): _instruction(i="xor", u="xor"),
+    (operator.lshift,): _instruction(i="shl", u="shl"),
+    (operator.rshift,): _instruction(i="ashr", u="lshr"),
+    (max,): _choice(">"),  # the second argument if either is NaN
+    (min,): _choice("<"),
+}.items():
+    for _function in _functions:
+        _define_operator(_function, _emit)
+
+for _symbol, _function in {
+    "<": operator.lt,
+    "<=": operator.le,
+    "==": operator.eq,
+    ">=": operator.ge,
+    ">": operator.gt,
+}.items():
+    _define_operator(_function, _comparison(_symbol), _Type(types.boolean))
+
+
+def _call(builder: Any, name: str, lanes: _Type, *values: Any) -> Any:
+    signature = ir.FunctionType(values[0].type, [value.type for value in values])
+    full_name = f"llvm.{name}.v{WIDTH}f{lanes.dtype.bitwidth}"
+    return builder.call(
+        cgutils.get_or_insert_function(builder.module, signature, full_name), values
+    )
+
+
+def _unary(name: str) -> Any:
+    def typer(_: Any, x: Any) -> Any:
+        return x(x), lambda context, builder, signature, values: _call(builder, name, x, *values)
+
+    return intrinsic(typer)
+
+
+def _fma(_: Any, a: Any, b: Any, c: Any) -> Any:
+    """a * b + c with one rounding. `c` must be lanes."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pairs = zip(values, signature.args, strict=True)
+        return _call(builder, "fma", c, *(_spread(context, builder, *pair, c) for pair in pairs))
+
+    return c(a, b, c), lower
+
+
+def _copysign(_: Any, size: Any, sign: Any) -> Any:
+    return size(size, sign), lambda _, builder, __, values: _call(
+        builder, "copysign", size, *values
+    )
+
+
+def _where(_: Any, condition: Any, yes: Any, no: Any) -> Any:
+    """`yes` in the lanes where the condition holds, else `no`. One of them may be a scalar."""
+    lanes = yes if isinstance(yes, _Type) else no
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pairs = zip(values[1:], signature.args[1:], strict=True)
+        return builder.select(values[0], *(_spread(context, builder, *p, lanes) for p in pairs))
+
+    return lanes(condition, yes, no), lower
+
+
+def _full(_: Any, like: Any, value: Any) -> Any:
+    """The value in every lane, with the type of `like`: lanes, an array or a NumPy type."""
+    lanes = _Type(like.dtype)
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _spread(context, builder, values[1], signature.args[1], lanes)
+
+    return lanes(like, value), lower
+
+
+def _convert(_: Any, x: Any, like: Any) -> Any:
+    """The same values in the type of `like`. Floats are truncated to integers that must fit."""
+    lanes = _Type(like.dtype)
+    kinds, wider = _kind(x.dtype) + _kind(lanes.dtype), lanes.dtype.bitwidth > x.dtype.bitwidth
+    name = {
+        "ff": "fpext" if wider else "fptrunc",
+        "ii": "sext" if wider else "trunc",
+        "fi": "fptosi",
+        "if": "sitofp",
+        "uf": "uitofp",
+    }[kinds]
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return getattr(builder, name)(values[0], context.get_value_type(lanes))
+
+    return lanes(x, like), lower
+
+
+def _reinterpretation(family: str) -> Any:
+    def typer(_: Any, x: Any) -> Any:
+        lanes = _Type(getattr(types, f"{family}{x.dtype.bitwidth}"))
+
+        def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return builder.bitcast(values[0], context.get_value_type(lanes))
+
+        return lanes(x), lower
+
+    return intrinsic(typer)
+
+
+def _pointer(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    array = signature.args[0]
+    view = context.make_array(array)(context, builder, values[0])
+    start = context.cast(builder, values[1], signature.args[1], types.intp)
+    vector = context.get_value_type(_Type(array.dtype))
+    return builder.bitcast(builder.gep(view.data, [start]), vector.as_pointer())
+
+
+def _load(_: Any, array: Any, start: Any) -> Any:
+    """`array.flat[start : start + WIDTH]` of a contiguous array. Bounds are not checked."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load(_pointer(context, builder, signature, values), align=1)
+
+    return _Type(array.dtype)(array, start), lower
+
+
+def _store(_: Any, array: Any, start: Any, x: Any) -> Any:
+    """The reverse of `load`."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        builder.store(values[2], _pointer(context, builder, signature, values), align=1)
+        return context.get_dummy_value()
+
+    return types.none(array, start, x), lower
+
+
+magnitude, rint, trunc, floor, ceil = map(_unary, ("fabs", "rint", "trunc", "floor", "ceil"))
+as_float, as_signed, as_unsigned = map(_reinterpretation, ("float", "int", "uint"))
+fma, copysign, where, full = map(intrinsic, (_fma, _copysign, _where, _full))
+convert, load, store = map(intrinsic, (_convert, _load, _store))
