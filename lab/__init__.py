@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any
 from lab.errors import LabError
 
 if TYPE_CHECKING:
+    from lab import optim
     from lab.formats import round_to
     from lab.requests import Arithmetic, MatrixUnit
     from lab.results import Result, Verdict
 
 __version__ = "0.1.0"
 
+_SUBMODULES = ("optim",)
 _HOMES = {
     "Arithmetic": "lab.requests",
     "MatrixUnit": "lab.requests",
@@ -23,10 +25,12 @@ _HOMES = {
     "Verdict": "lab.results",
 }
 
-__all__ = ["Arithmetic", "LabError", "MatrixUnit", "Result", "Verdict", "round_to"]
+__all__ = ["Arithmetic", "LabError", "MatrixUnit", "Result", "Verdict", "optim", "round_to"]
 
 
 def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return import_module(f"lab.{name}")
     if name in _HOMES:
         return getattr(import_module(_HOMES[name]), name)
     raise AttributeError(f"module 'lab' has no attribute {name!r}")
