@@ -1,0 +1,1 @@
+"""Training runs side by side, and the verdict on how they part."""

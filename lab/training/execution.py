@@ -1,0 +1,61 @@
+"""Where and in what arithmetic a module runs."""
+
+import copy
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from lab.arithmetic.emulation import Emulation
+from lab.errors import LabError, first_line
+from lab.formats import Format, format_of
+from lab.requests import Arithmetic
+
+Tree = TypeVar("Tree")
+
+
+@dataclass(frozen=True, slots=True)
+class Execution:
+    """Native in `dtype`, or emulated with `dtype` as the carrier."""
+
+    dtype: torch.dtype = torch.float32
+    arithmetic: Arithmetic | None = None
+    device: str = "cpu"
+    promotes: bool = False  # overrule casts such as `.float()`, which users' code may hold
+
+    @property
+    def storage(self) -> Format:
+        """The format of activations and gradients."""
+        return self.arithmetic.storage_format if self.arithmetic else format_of(self.dtype)
+
+    def mode(self, seed: int) -> AbstractContextManager[Any]:
+        """The context of one pass. Enter it for the forward half, and again for the backward."""
+        return Emulation(self.arithmetic, seed) if self.arithmetic else nullcontext()
+
+    def cast(self, tree: Tree, dtype: torch.dtype | None = None) -> Tree:
+        """A copy of every tensor on this device. Those of floats take the run's dtype."""
+
+        def one(tensor: Tensor) -> Tensor:
+            wanted = (dtype or self.dtype) if tensor.is_floating_point() else tensor.dtype
+            return tensor.detach().to(self.device, wanted, copy=True)
+
+        cast: Tree = tree_map_only(Tensor, one, tree)
+        return cast
+
+    def adopt(self, module: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
+        """A copy of the module that runs here."""
+        try:
+            own = copy.deepcopy(module)
+        except Exception as error:
+            raise LabError(
+                f"module: each run needs its own copy, but copy.deepcopy failed: "
+                f"{first_line(error)}. Remove what cannot be copied."
+            ) from error
+        own.zero_grad()
+        return own.to(self.device, dtype or self.dtype)
+
+
+FLOAT64 = Execution(torch.float64)

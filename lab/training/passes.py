@@ -1,0 +1,134 @@
+"""One forward and backward pass.
+
+The module runs in the run's arithmetic. The loss function runs in at least float32, as it does
+under autocast; a loss that should be rounded too belongs in the module.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from lab.errors import LabError
+from lab.training.execution import Execution
+from lab.verdict.promotion import promoted, repeatable
+
+Loss = Callable[..., Tensor]
+OUTPUT = "output"  # the layer name of the module itself
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """The arguments of `loss(module(*inputs, **keywords), *targets)`."""
+
+    inputs: tuple[Any, ...] = ()
+    targets: tuple[Any, ...] = ()
+    keywords: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Pass:
+    """What a pass computed. Gradients still carry the loss scale."""
+
+    loss: float
+    gradients: dict[str, Tensor]  # by parameter; one that the loss did not reach is absent
+    outputs: list[tuple[str, Tensor]]  # by layer, in the order in which they were computed
+    output_gradients: list[Tensor | None]  # of `outputs`, if they were asked for
+    upstream: list[Tensor | None]  # of the module's own outputs
+    unmodelled: frozenset[str]
+
+
+def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
+    """The parameters that training moves, by name."""
+    return {name: p for name, p in module.named_parameters() if p.requires_grad}
+
+
+def layer_of(parameter: str) -> str:
+    """The layer that owns a parameter. One on the module itself stands for its own layer."""
+    return parameter.rpartition(".")[0] or parameter
+
+
+def run_pass(
+    module: nn.Module,
+    loss: Loss,
+    batch: Batch,
+    execution: Execution,
+    *,
+    seed: int,
+    scale: float = 1.0,
+    watch: bool = False,
+) -> Pass:
+    """Differentiate the scaled loss. `watch` also keeps the gradient at each layer's output."""
+    inputs, keywords = execution.cast((batch.inputs, batch.keywords))
+    mode = execution.mode(seed)
+    with repeatable(seed), promoted(execution.dtype) if execution.promotes else nullcontext():
+        with _recording(module) as outputs, mode:
+            output = module(*inputs, **keywords)
+        wide = torch.promote_types(execution.dtype, torch.float32)
+        value, upstream = _differentiate_loss(loss, output, execution.cast(batch.targets, wide))
+        upstream = [None if g is None else g * scale for g in upstream]
+        parameters = trainable(module)
+        watched = [tensor for _, tensor in outputs] if watch else []
+        with mode:
+            found = backward(output, upstream, [*parameters.values(), *watched])
+    gradients = {name: g for name, g in zip(parameters, found, strict=False) if g is not None}
+    unmodelled = frozenset(getattr(mode, "unmodelled", ()))
+    return Pass(value, gradients, outputs, found[len(parameters) :], upstream, unmodelled)
+
+
+def backward(output: Any, upstream: list[Tensor | None], of: list[Tensor]) -> list[Tensor | None]:
+    """The gradients of some tensors, given those of the output's differentiable leaves."""
+    pairs = zip(differentiable(output), upstream, strict=True)
+    reached = [(y, g.to(y.dtype)) for y, g in pairs if g is not None]
+    ys, gs = zip(*reached, strict=True)
+    found = torch.autograd.grad(ys, of, gs, allow_unused=True)
+    return [None if g is None else g.to_dense() for g in found]
+
+
+def differentiable(tree: Any) -> list[Tensor]:
+    """The tensors in a nested output that carry a gradient."""
+    return [leaf for leaf in tree_leaves(tree) if _carries_gradient(leaf)]
+
+
+def _carries_gradient(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) and leaf.requires_grad
+
+
+def _differentiate_loss(
+    loss: Loss, output: Any, targets: tuple[Any, ...]
+) -> tuple[float, list[Tensor | None]]:
+    def cut(leaf: Tensor) -> Tensor:
+        return leaf.detach().to(torch.promote_types(leaf.dtype, torch.float32)).requires_grad_()
+
+    leaves, layout = tree_flatten(output)
+    leaves = [cut(leaf) if _carries_gradient(leaf) else leaf for leaf in leaves]
+    value = loss(tree_unflatten(leaves, layout), *targets)
+    if not isinstance(value, Tensor) or value.numel() != 1:
+        found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+        raise LabError(f"loss: it should return a tensor of one number, not {found}. Reduce it.")
+    sources = differentiable(leaves)
+    if not sources or not value.requires_grad:
+        raise LabError(
+            "loss: it has no gradient with respect to the module's weights. The module should "
+            "return tensors (or tuples and dicts of them), and nothing should detach them."
+        )
+    return value.item(), list(torch.autograd.grad(value, sources, allow_unused=True))
+
+
+@contextmanager
+def _recording(module: nn.Module) -> Iterator[list[tuple[str, Tensor]]]:
+    outputs: list[tuple[str, Tensor]] = []
+
+    def keep(name: str, layer: nn.Module, inputs: Any, output: Any) -> None:
+        outputs.extend((name, tensor) for tensor in differentiable(output))
+
+    with ExitStack() as hooks:
+        for name, layer in module.named_modules():
+            if not isinstance(layer, torch.jit.ScriptModule):  # which takes no hooks
+                hooks.enter_context(layer.register_forward_hook(partial(keep, name or OUTPUT)))
+        yield outputs

@@ -1,0 +1,143 @@
+"""A training policy at work: the stored weights and optimiser state, and the loss scale."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lab import optim
+from lab.arithmetic.rounding import round_tensor
+from lab.formats import Format, format_of, get_format
+from lab.requests.policy import Descent, Policy
+from lab.training.execution import Execution
+
+MakeOptimiser = Callable[[list[nn.Parameter]], Optimizer]
+
+_FIRST_DYNAMIC_SCALE = 2.0**16  # as in torch.amp.GradScaler
+
+
+def optimiser_for(descent: Descent) -> MakeOptimiser:
+    """The optimiser that these settings describe."""
+    rules: dict[str, Callable[..., Optimizer]] = {
+        "sgd": optim.SGD,
+        "momentum": partial(optim.Momentum, momentum=descent.momentum, nesterov=descent.nesterov),
+        "adam": partial(optim.Adam, eps=descent.epsilon),
+        "adamw": partial(optim.AdamW, eps=descent.epsilon),
+        "lamb": partial(optim.Lamb, eps=descent.epsilon),
+    }
+    return partial(
+        rules[descent.optimiser],
+        lr=descent.learning_rate,
+        weight_decay=descent.weight_decay,
+        convention=descent.convention,
+    )
+
+
+def mixed_seed(*parts: int) -> int:
+    """One seed from several. No generator's state is kept, so a checkpoint needs none."""
+    return hash(parts) % 2**32  # integers hash alike in every process
+
+
+@dataclass(slots=True)
+class LossScale:
+    """A static scale, or a dynamic one by the rule of `torch.amp.GradScaler`."""
+
+    policy: Policy
+    value: float
+    good_steps: int = 0
+
+    @classmethod
+    def start(cls, policy: Policy) -> "LossScale":
+        default = _FIRST_DYNAMIC_SCALE if policy.dynamic_scale else 1.0
+        return cls(policy, policy.loss_scale or default)
+
+    def back_off(self) -> None:
+        self.value, self.good_steps = self.value / 2, 0
+
+    def succeed(self) -> None:
+        self.good_steps += 1
+        if self.policy.dynamic_scale and self.good_steps == self.policy.growth_interval:
+            self.value, self.good_steps = self.value * 2, 0
+
+
+class Weights:
+    """The weights that an optimiser updates, as one vector, with that optimiser.
+
+    An update is one fused kernel: it reads what is stored, works wide, and rounds what it stores.
+    """
+
+    def __init__(
+        self,
+        parameters: Mapping[str, Tensor],
+        make_optimiser: MakeOptimiser,
+        policy: Policy,
+        execution: Execution,
+    ) -> None:
+        # A native run's optimiser works in float32, so that it is the user's own loop to the bit.
+        is_native = execution.arithmetic is None and execution.dtype != torch.float64
+        wide = torch.float32 if is_native else torch.float64
+        self.shapes = {name: p.shape for name, p in parameters.items()}
+        self.vector = execution.cast(torch.cat([p.flatten() for p in parameters.values()]), wide)
+        self.tensors = {name: nn.Parameter(t) for name, t in self.split(self.vector).items()}
+        self.optimiser = make_optimiser(list(self.tensors.values()))
+        self._rates = [float(group["lr"]) for group in self.optimiser.param_groups]
+        self.working_format = get_format(policy.weights) if policy.weights else execution.storage
+        has_masters = policy.master_weights and self.working_format.bits < 32
+        self.stored_format = get_format("fp32") if has_masters else self.working_format
+        self.state_format = get_format(policy.state)
+        rounding = execution.arithmetic.rounding if execution.arithmetic else ""
+        self.is_stochastic = policy.stochastic_updates or rounding == "stochastic"
+        round_tensor(self.vector, self.stored_format, out=self.vector)
+
+    def split(self, vector: Tensor) -> dict[str, Tensor]:
+        """Views of a vector, shaped and named like the parameters."""
+        pieces = vector.split([shape.numel() for shape in self.shapes.values()])
+        return {n: p.view(shape) for (n, shape), p in zip(self.shapes.items(), pieces, strict=True)}
+
+    def join(self, tensors: Mapping[str, Tensor]) -> Tensor:
+        """The inverse of `split`, with zeros for the names that are absent."""
+        vector = torch.zeros_like(self.vector)
+        for name, piece in self.split(vector).items():
+            if name in tensors:
+                piece.copy_(tensors[name])
+        return vector
+
+    def working(self) -> dict[str, Tensor]:
+        """The weights as the forward pass reads them."""
+        return self.split(round_tensor(self.vector, self.working_format))
+
+    def update(self, gradients: Mapping[str, Tensor], rate: float = 1.0, seed: int = 0) -> None:
+        """One step of the optimiser, at `rate` times the learning rate that it began with."""
+        for group, first in zip(self.optimiser.param_groups, self._rates, strict=True):
+            group["lr"] = first * rate
+        for name, tensor in self.tensors.items():
+            tensor.grad = gradients.get(name)
+        self.optimiser.step()
+        self._store([self.vector], self.stored_format, seed)
+        self._store(self.state(), self.state_format, seed + 1)
+
+    def state(self) -> list[Tensor]:
+        """The optimiser's momentum and moments."""
+        return [
+            value
+            for state in self.optimiser.state.values()
+            for name, value in state.items()
+            if name != "step" and isinstance(value, Tensor) and value.is_floating_point()
+        ]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"vector": self.vector, "optimiser": self.optimiser.state_dict()}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self.vector.copy_(saved["vector"])
+        self.optimiser.load_state_dict(saved["optimiser"])
+
+    def _store(self, tensors: Sequence[Tensor], to: Format, seed: int) -> None:
+        mode = "stochastic" if self.is_stochastic else "nearest_even"
+        for index, tensor in enumerate(tensors):
+            if to != format_of(tensor.dtype):
+                round_tensor(tensor, to, mode, mixed_seed(seed, index), out=tensor)
