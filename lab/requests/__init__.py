@@ -3,15 +3,25 @@
 from lab.requests.arithmetic import EVIDENCE, Arithmetic, MatrixUnit
 from lab.requests.base import Preset, Request, Settings, setting
 from lab.requests.catalogue import ARITHMETICS, get_arithmetic
+from lab.requests.comparison import Comparison
+from lab.requests.conv_bn_fold import ConvBnFold
+from lab.requests.quantiser import Quantiser
+from lab.requests.residual_block import ResidualBlock
+from lab.requests.smooth_l1 import SmoothL1
 
 __all__ = [
     "ARITHMETICS",
     "EVIDENCE",
     "Arithmetic",
+    "Comparison",
+    "ConvBnFold",
     "MatrixUnit",
     "Preset",
+    "Quantiser",
     "Request",
+    "ResidualBlock",
     "Settings",
+    "SmoothL1",
     "get_arithmetic",
     "setting",
 ]

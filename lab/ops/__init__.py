@@ -1,0 +1,1 @@
+"""The ops that the lab compares, and what it takes to add one."""
