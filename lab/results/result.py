@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from os import PathLike
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from pydantic import Field
 
@@ -13,7 +13,10 @@ from lab.results.environment import environment
 from lab.results.exhibits import Exhibit
 from lab.results.outcome import Cause, Outcome, overall_answer, overall_verdict
 from lab.results.record import Record
-from lab.results.tensors import Tolerance, Verdict
+from lab.results.tensors import Measure, Tolerance, Verdict
+
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
 
 Path = str | PathLike[str]
 _T = TypeVar("_T")
@@ -88,6 +91,57 @@ class Result(Record):
         from lab.results.saved import save
 
         save(self, path)
+
+    def to_html(self, path: Path | None = None) -> str:
+        """A report in one file that opens offline. It is also written to `path`, if given."""
+        from lab.report.documents import render
+
+        return render(self, ".html", path)
+
+    def to_markdown(self, path: Path | None = None) -> str:
+        """A short summary, for a comment on a pull request."""
+        from lab.report.documents import render
+
+        return render(self, ".md", path)
+
+    def to_csv(self, path: Path | None = None) -> str:
+        """A row for each tensor of each candidate; with no tensors, the first table."""
+        from lab.report.documents import render
+
+        return render(self, ".csv", path)
+
+    def figure(self, name: str | None = None) -> Figure:
+        """The exhibit with this name, or else the first chart, as a Plotly figure."""
+        from lab.report.charts import figure
+
+        return figure(self, name)
+
+    def heatmap(
+        self,
+        tensor: str | None = None,
+        measure: Measure | None = None,
+        axes: tuple[int, ...] | None = None,
+        at: Mapping[int, int] | None = None,
+    ) -> Figure:
+        """A tensor's error in every candidate, side by side on one scale, as a Plotly figure.
+
+        By default it is the tensor that decides the verdict, in budgets, over its two longest
+        axes. `at` holds other axes at an index, as in `{0: 3}`; along the rest, each cell shows
+        its worst element.
+        """
+        from lab.report.heatmaps import heatmap
+
+        return heatmap(self, tensor, measure, axes, at)
+
+    def _repr_html_(self) -> str:
+        from lab.report.notebook import summary_html
+
+        return summary_html(self)
+
+    def _ipython_display_(self) -> None:
+        from lab.report.notebook import display
+
+        display(self)
 
     def __repr__(self) -> str:
         return f"<Result {self.answer}>"

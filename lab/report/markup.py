@@ -1,0 +1,77 @@
+"""Pieces of HTML that reports, notebooks and the app share. All text in them is escaped."""
+
+from functools import cache
+from typing import Any
+
+import jinja2
+
+from lab.report import style
+from lab.report.sections import findings
+from lab.report.tables import GLOSSARY
+from lab.report.text import number
+from lab.results import Result, Table
+
+
+@cache
+def templates() -> jinja2.Environment:
+    """The templates beside this file."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("lab.report"),
+        autoescape=True,
+        trim_blocks=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    environment.filters["number"] = number
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    environment.globals.update(
+        tones=style.VERDICT_COLOURS,
+        symbols=style.SYMBOLS,
+        glossary=GLOSSARY,
+        findings_of=findings,
+        numeric_columns=_numeric_columns,
+    )
+    return environment
+
+
+def stylesheet() -> str:
+    """The element that styles the other pieces."""
+    return f"<style>{templates().get_template('parts.css').render()}</style>"
+
+
+def answer(result: Result) -> str:
+    """The sentence, marked with its verdict."""
+    return _part("answer", result)
+
+
+def table(data: Table, result: Result, most: int = 1000) -> str:
+    """At most so many rows of a table, with the result's candidates in their colours."""
+    return _part("table", data, palette(result), most)
+
+
+def causes_and_notes(result: Result) -> str:
+    """Each candidate's reason, causes, supported tolerance and notes."""
+    return _part("findings", result, palette(result))
+
+
+def help_line(text: str) -> str:
+    """Small print."""
+    return _part("help", text)
+
+
+def stacked(*pieces: str) -> str:
+    """Pieces one above the other."""
+    return f'<div class="lab-stack">{"".join(pieces)}</div>'
+
+
+def palette(result: Result) -> dict[str, str]:
+    """Each candidate's colour."""
+    return style.colours(outcome.label for outcome in result.candidates)
+
+
+def _part(name: str, *arguments: Any) -> str:
+    return str(getattr(templates().get_template("parts.html").module, name)(*arguments))
+
+
+def _numeric_columns(data: Table) -> list[bool]:
+    positions = range(len(data.columns))
+    return [not any(isinstance(row[i], str) for row in data.rows) for i in positions]

@@ -1,0 +1,49 @@
+"""A Result's request as settings to read, as a request file and as Python."""
+
+import pprint
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import tomli_w
+
+from lab.errors import LabError
+from lab.requests import Request
+
+
+def configuration(request: Mapping[str, Any]) -> dict[str, str]:
+    """The settings that had an effect on the run, by name."""
+    names = [name for name in request if name != "kind"]
+    with suppress(LabError):  # a saved run may hold a request that this version cannot read
+        names = list(filter(Request.from_dict(request).applies, names))
+    return {name: _plain(request[name]) for name in names if request[name] is not None}
+
+
+def as_file(request: Mapping[str, Any]) -> str:
+    """TOML with every setting, so that it means the same after a default changes."""
+    return tomli_w.dumps(_without_none(request))
+
+
+def as_python(request: Mapping[str, Any]) -> str:
+    """A program that runs the request. It leaves out the settings that are at their default."""
+    cls = Request.kinds.get(str(request.get("kind")))
+    defaults = cls().model_dump(mode="json") if cls else {}
+    lines = [
+        f"    {name!r}: {pprint.pformat(value, width=200, sort_dicts=False)},\n"
+        for name, value in request.items()
+        if name not in defaults or value != defaults[name]
+    ]
+    return f"import lab\n\nresult = lab.run({{\n{''.join(lines)}}})\nprint(result.summary())\n"
+
+
+def _plain(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return f"({', '.join(f'{name} {_plain(item)}' for name, item in value.items())})"
+    return ", ".join(map(_plain, value)) if isinstance(value, list | tuple) else str(value)
+
+
+def _without_none(value: Any) -> Any:
+    """TOML has no null. A setting that is left out takes its default, which is then None."""
+    if isinstance(value, Mapping):
+        return {name: _without_none(item) for name, item in value.items() if item is not None}
+    return list(map(_without_none, value)) if isinstance(value, list | tuple) else value

@@ -1,0 +1,94 @@
+"""The order in which a Result's evidence is shown: tabs on a page, headings in a report."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from lab.report.heatmaps import mapped_tensors
+from lab.report.text import number, sentence
+from lab.requests import EVIDENCE
+from lab.results import Exhibit, Outcome, Result, Role, TensorDiff, Verdict
+
+_ROLES: dict[Role, str] = {
+    "output": "Outputs",
+    "gradient": "Gradients",
+    "state": "Running statistics",
+    "node": "Node heatmaps",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Tensors:
+    """The tensors of one role, and those among them that have a heatmap."""
+
+    title: str
+    role: Role
+    mapped: dict[str, dict[str, TensorDiff]]
+    verdict: Verdict
+
+
+@dataclass(frozen=True, slots=True)
+class Exhibits:
+    """Exhibits that belong together."""
+
+    title: str
+    exhibits: list[Exhibit]
+
+
+Section = Tensors | Exhibits
+
+
+def sections(result: Result) -> list[Section]:
+    """Heatmaps lead, unless there are none, or so many nodes that an overview must come first."""
+    mapped = mapped_tensors(result)
+    tensors: list[Section] = []
+    for role, title in _ROLES.items():
+        each = [t for outcome in result.candidates for t in outcome.tensors if t.role == role]
+        if each:
+            own = {tensor.name: mapped[tensor.name] for tensor in each if tensor.name in mapped}
+            verdict = Verdict.worst(tensor.verdict or Verdict.ROUNDING for tensor in each)
+            tensors.append(Tensors(title, role, own, verdict))
+    groups: dict[str, list[Exhibit]] = {}
+    for exhibit in result.exhibits:
+        groups.setdefault(exhibit.section or exhibit.title, []).append(exhibit)
+    exhibits: list[Section] = [Exhibits(title, group) for title, group in groups.items()]
+    roles = {tensor.role for each in mapped.values() for tensor in each.values()}
+    return tensors + exhibits if "output" in roles and "node" not in roles else exhibits + tensors
+
+
+def opening(parts: list[Section]) -> Section:
+    """What to show first: where heatmaps lead, those that decide the verdict."""
+    if isinstance(parts[0], Exhibits):
+        return parts[0]
+    pictured = [part for part in parts if isinstance(part, Tensors) and part.mapped]
+    return max(pictured, key=lambda part: list(Verdict).index(part.verdict), default=parts[0])
+
+
+def overview(results: Sequence[Result]) -> str:
+    """How several results came out, the gravest first."""
+    verdicts = [result.verdict for result in results]
+    counts = [f"{verdicts.count(v)} {v}" for v in reversed(Verdict) if v in verdicts]
+    return f"{len(results)} results: {', '.join(counts)}"
+
+
+def _graded(evidence: str) -> str:
+    """A grade of evidence, and what it means."""
+    return next((f"{g} ({meaning})" for g, meaning in EVIDENCE.items() if g == evidence), evidence)
+
+
+def findings(outcome: Outcome) -> Iterator[tuple[str, str]]:
+    """All that there is to say about a candidate, as labelled sentences."""
+    if outcome.reason:
+        yield "Why", sentence(outcome.reason)
+    if outcome.culprit:
+        yield "Enters at", outcome.culprit
+    for rank, cause in enumerate(outcome.causes):
+        share = f" (explains {cause.fit:.0%} of the error)" if 0 < cause.fit < 0.995 else ""
+        yield "Also possible" if rank else "Likeliest cause", sentence(cause.text + share)
+    if outcome.arithmetic:
+        grade = f". Evidence: {_graded(outcome.evidence)}." if outcome.evidence else ""
+        yield "Arithmetic", f"{outcome.arithmetic}, {outcome.execution}{grade}"
+    if tolerance := outcome.supported_tolerance:
+        pair = f"rtol={number(tolerance.rtol)}, atol={number(tolerance.atol)}"
+        yield "Supported tolerance", f"{pair} covers the budget of every tensor."
+    for note in outcome.notes:
+        yield "Note", note

@@ -1,0 +1,70 @@
+"""Colours and the blank figure. All of it reads on light and dark, and for the colour-blind."""
+
+import zlib
+from collections.abc import Iterable
+
+import plotly.graph_objects as go
+
+from lab.results import Verdict
+
+GREY = "#8a8f98"
+FAINT = "rgba(138,143,152,0.22)"
+NOT_FINITE = "#ff9cf2"  # pale, since a strong magenta looks like the scales' blue to many
+# Okabe and Ito's palette without its black and yellow, and three of Paul Tol's.
+_PALETTE = (
+    *("#0f7fc4", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00"),
+    *("#8b6fd6", "#999933", "#b8455f"),
+)
+
+SYMBOLS = {Verdict.ROUNDING: "✓", Verdict.INCONCLUSIVE: "?", Verdict.MISMATCH: "✗"}
+VERDICT_COLOURS = {
+    Verdict.ROUNDING: "#2f7fc1",
+    Verdict.INCONCLUSIVE: "#d9a521",
+    Verdict.MISMATCH: "#c8451b",
+}
+SIZE_SCALE = "Viridis"
+# Blue up to the budget, then a jump to orange: the two sides differ in lightness as well as hue.
+BUDGET_SCALE = ((0.0, "#12294b"), (0.5, "#5aa2d8"), (0.5, "#ffe9b0"), (1.0, "#e2500f"))
+
+CONFIG = {"displaylogo": False, "showSendToCloud": False, "responsive": True}
+
+
+def verdict_label(verdict: Verdict) -> str:
+    """A verdict in a sign and a word."""
+    return f"{SYMBOLS[verdict]} {verdict}"
+
+
+def colours(labels: Iterable[str]) -> dict[str, str]:
+    """A colour for each label, which follows from its text, so it holds from run to run.
+
+    A label whose colour an earlier one has taken gets the next that is free.
+    """
+    chosen = {"reference": GREY}
+    for label in labels:
+        start = zlib.crc32(label.encode(errors="replace")) % len(_PALETTE)
+        order = _PALETTE[start:] + _PALETTE[:start]
+        chosen.setdefault(label, next((c for c in order if c not in chosen.values()), order[0]))
+    return chosen
+
+
+def blank_figure(height: int) -> go.Figure:
+    """A figure with a clear background, which takes on the page that it is shown in."""
+    axis = {
+        "gridcolor": FAINT,
+        "zerolinecolor": FAINT,
+        "automargin": True,
+        "exponentformat": "e",
+        "title": {"standoff": 6},
+    }
+    return go.Figure(
+        layout={
+            "template": {"layout": {"xaxis": axis, "yaxis": axis}},
+            "height": height,
+            "margin": {"l": 8, "r": 8, "t": 28, "b": 8},
+            "paper_bgcolor": "rgba(0,0,0,0)",
+            "plot_bgcolor": "rgba(0,0,0,0)",
+            "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"},
+            "modebar": {"bgcolor": "rgba(0,0,0,0)", "color": GREY, "activecolor": GREY},
+            "hoverlabel": {"namelength": -1},
+        }
+    )

@@ -1,0 +1,79 @@
+"""A server and a browser, for tests and benchmarks."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from playwright.sync_api import sync_playwright
+
+ROOT = Path(__file__).parents[2]
+LAPTOP = {"width": 1366, "height": 768}
+PATIENCE = 180_000  # milliseconds; a cold worker may have to compile its kernels
+QUIET = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--disable-quic",
+    "--no-first-run",
+]
+
+
+class Server(NamedTuple):
+    url: str
+    pid: int
+
+
+@contextmanager
+def launch(chromium):
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=QUIET)
+        yield browser
+        browser.close()
+
+
+@contextmanager
+def serve(script=ROOT / "app.py", options=()):
+    """A fresh server on a free port. The script's own configuration decides its address."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "streamlit", "run", str(script), *options]
+    command += [f"--server.port={port}", "--server.headless=true"]
+    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, env=environment) as process:
+        try:
+            while not _listens(port):
+                assert process.poll() is None, "the server did not start"
+                time.sleep(0.02)
+            yield Server(f"http://127.0.0.1:{port}", process.pid)
+        finally:
+            process.kill()
+
+
+def visit(browser, url):
+    """A page in a session of its own. `page.requested` lists all that it asks for."""
+    page = browser.new_page(viewport=LAPTOP)
+    page.set_default_timeout(PATIENCE)
+    page.requested = []
+    page.on("request", lambda request: page.requested.append(request.url))
+    page.goto(url)
+    return page
+
+
+def settle(page):
+    """Wait for the answer, and for the script to end. Gives the answer."""
+    page.wait_for_selector(".lab-answer, [data-testid=stAlertContentError]")
+    page.wait_for_selector("[data-test-script-state=notRunning]")
+    assert not page.locator("[data-testid=stException]").count()
+    return page.locator(".lab-answer, [data-testid=stAlertContentError]").first.inner_text()
+
+
+def _listens(port):
+    with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+        return True
+    return False
