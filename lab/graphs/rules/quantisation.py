@@ -1,0 +1,194 @@
+"""Casts and the quantisation ops.
+
+A cast between fp16, bf16, fp32 and fp64 changes nothing here: the arithmetic of the run decides
+how floats round. A cast to a narrower float is a quantiser, and really rounds.
+"""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+from onnx import TensorProto, helper
+from torch import Tensor
+
+from lab.graphs.graph import FLOAT_FORMATS
+from lab.graphs.rules.table import carried_type, is_float, rule, to_tensor
+from lab.graphs.rules.windows import convolve
+
+QUANTISERS = ("QuantizeLinear", "DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul")
+"""Ops whose first output is rounded to a grid."""
+
+CODE_READERS = {
+    "DequantizeLinear": (0,),
+    "MatMulInteger": (0, 1),
+    "ConvInteger": (0, 1),
+    "QLinearMatMul": (0, 3),
+    "QLinearConv": (0, 3, 8),
+}
+"""Ops that read quantised values, and at which inputs."""
+
+
+def _numpy_type(code: int) -> np.dtype[Any]:
+    if not code:
+        raise NotImplementedError("an output of unknown type")
+    dtype: np.dtype[Any] = helper.tensor_dtype_to_np_dtype(code)
+    return dtype
+
+
+@rule("Cast")
+def cast(
+    x: Tensor, to: int, saturate: int = 1, round_mode: str = "up", *, carrier: torch.dtype
+) -> Tensor:
+    dtype = _numpy_type(to)
+    held = carried_type(dtype, carrier)
+    if to in FLOAT_FORMATS or to in (TensorProto.DOUBLE, TensorProto.BOOL):
+        return x.to(held)
+    values = x.detach().numpy()
+    with np.errstate(all="ignore"):
+        if to == TensorProto.FLOAT8E8M0:
+            values = _power_of_two(values, round_mode, saturate)
+        elif not is_float(dtype):
+            limit = ml_dtypes.iinfo(dtype)
+            if x.is_floating_point() and limit.bits < 8:  # undefined, but so in ONNX's cases
+                values = values.clip(limit.min, limit.max)
+            values = values.astype(np.int64)  # from which narrower integers wrap around
+        elif saturate:
+            largest = float(ml_dtypes.finfo(dtype).max)
+            values = values.clip(-largest, largest)
+        return to_tensor(np.asarray(values).astype(dtype), carrier)
+
+
+def _power_of_two(values: Any, round_mode: str, saturate: int) -> Any:
+    fraction, exponent = np.frexp(np.abs(values).astype(np.float64))  # the fraction is in [0.5, 1)
+    goes_up = {"up": fraction > 0.5, "nearest": fraction >= 0.75, "down": False}[round_mode]
+    powers = np.where(
+        np.isfinite(values) & (values != 0), np.ldexp(0.5, exponent + goes_up), abs(values)
+    )
+    return powers.clip(2.0**-127, 2.0**127) if saturate else powers
+
+
+@rule("CastLike")
+def cast_like(
+    x: Tensor,
+    like: Tensor,
+    saturate: int = 1,
+    round_mode: str = "up",
+    *,
+    carrier: torch.dtype,
+    output_type: int,
+) -> Tensor:
+    if not output_type:
+        return x.to(like.dtype)
+    return cast(x, output_type, saturate, round_mode, carrier=carrier)
+
+
+def _aligned(values: Tensor | None, x: Tensor, axis: int, block_size: int = 0) -> Tensor | int:
+    """A scale or zero point for the tensor, an axis or blocks, ready to broadcast against it."""
+    if values is None:
+        return 0
+    if block_size:
+        return values.repeat_interleave(block_size, axis).narrow(axis, 0, x.shape[axis])
+    if values.numel() == 1:
+        return values.reshape(())
+    return values.reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim)) if values.ndim == 1 else values
+
+
+def _codes(steps: Tensor, zero_point: Tensor | int, code: int) -> Tensor:
+    """Ties go to even, and values past the type's range saturate."""
+    dtype = _numpy_type(code)
+    limit = ml_dtypes.iinfo(dtype)
+    nearest = steps.round().nan_to_num().clamp(-(2.0**40), 2.0**40).long() + zero_point
+    return nearest.clamp(int(limit.min), int(limit.max)).to(carried_type(dtype, steps.dtype))
+
+
+@rule("QuantizeLinear")
+def quantise(
+    x: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+    carrier: torch.dtype,
+    output_type: int,
+) -> Tensor:
+    steps, offset = (
+        x / _aligned(scale, x, axis, block_size),
+        _aligned(zero_point, x, axis, block_size),
+    )
+    code = output_dtype or output_type or _type_of(zero_point)
+    if is_float(_numpy_type(code)):
+        return cast(steps + offset, code, saturate, carrier=carrier)
+    return _codes(steps, offset, code)
+
+
+def _type_of(zero_point: Tensor | None) -> int:
+    known = {torch.int8: TensorProto.INT8, torch.uint8: TensorProto.UINT8}
+    return TensorProto.UINT8 if zero_point is None else known.get(zero_point.dtype, 0)
+
+
+def _centred(codes: Tensor, zero_point: Tensor | None, axis: int, block_size: int = 0) -> Tensor:
+    """Codes less their zero point. They may be floats: fp8, or integers that a budget dithers."""
+    wide = codes if codes.is_floating_point() else codes.long()
+    return wide - _aligned(zero_point, codes, axis, block_size)
+
+
+@rule("DequantizeLinear")
+def dequantise(
+    x: Tensor,
+    scale: Tensor,
+    zero_point: Tensor | None = None,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Tensor:
+    return _centred(x, zero_point, axis, block_size) * _aligned(scale, x, axis, block_size)
+
+
+@rule("DynamicQuantizeLinear")
+def quantise_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    low, high = x.min().clamp(max=0), x.max().clamp(min=0)
+    scale = torch.where(high > low, (high - low) / 255, 1)
+    zero_point = _codes(-low / scale, 0, TensorProto.UINT8)
+    return _codes(x / scale, zero_point, TensorProto.UINT8), scale, zero_point
+
+
+def _exactly(function: Any, *operands: Tensor, **attributes: Any) -> Tensor:
+    """An integer contraction, in float64 for speed, where no arithmetic mode rounds it."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        sums: Tensor = function(*(operand.double() for operand in operands), **attributes)
+        return sums.round().to(torch.int32)
+
+
+@rule("MatMulInteger")
+def matmul_integer(
+    a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
+) -> Tensor:
+    return _exactly(torch.matmul, _centred(a, a_zero, -2), _centred(b, b_zero, -1))
+
+
+@rule("ConvInteger")
+def convolve_integer(
+    x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None, **place: Any
+) -> Tensor:
+    return _exactly(convolve, _centred(x, x_zero, 1), _centred(w, w_zero, 0), **place)
+
+
+@rule("QLinearMatMul")
+def matmul_quantised(*inputs: Tensor) -> Tensor:
+    a, a_scale, a_zero, b, b_scale, b_zero, y_scale, y_zero = inputs
+    sums = matmul_integer(a, b, a_zero, b_zero)
+    scale = _aligned(a_scale, sums, -2) * b_scale / y_scale
+    return _codes(sums * scale, y_zero, _type_of(y_zero))
+
+
+@rule("QLinearConv")
+def convolve_quantised(*inputs: Tensor, **place: Any) -> Tensor:
+    x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, *bias = inputs
+    sums = convolve_integer(x, w, x_zero, w_zero, **place)
+    sums = sums + _aligned(next(iter(bias), None), sums, 1)
+    return _codes(sums * (x_scale * _aligned(w_scale, sums, 1) / y_scale), y_zero, _type_of(y_zero))

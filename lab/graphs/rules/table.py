@@ -1,0 +1,70 @@
+"""The table of rules, and what rules share.
+
+A rule takes the node's inputs by position and its attributes by name, so one parameter serves an
+attribute that a later opset made an input. A node with an attribute that its rule lacks, or whose
+rule raises `NotImplementedError`, is left to the fallbacks. A rule may also ask for:
+
+- `carrier`: the dtype that holds every floating-point tensor in this run;
+- `output_count`: how many outputs the node has;
+- `output_type`: the ONNX type of its first output, or 0 if that is unknown.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lab.graphs.graph import Array
+
+Rule = Callable[..., Any]
+Ints = Tensor | Sequence[int]
+_R = TypeVar("_R", bound=Rule)
+
+RULES: dict[str, dict[int, Rule]] = defaultdict(dict)  # by op, then by the opset it holds from
+
+_TORCH_INTEGERS = ("bool", "int8", "uint8", "int16", "int32", "int64")
+
+
+def rule(*ops: str, since: int = 1) -> Callable[[_R], _R]:
+    def enter(function: _R) -> _R:
+        for op in ops:
+            RULES[op][since] = function
+        return function
+
+    return enter
+
+
+def rule_for(op: str, opset: int) -> Rule | None:
+    versions = [since for since in RULES.get(op, ()) if since <= opset]
+    return RULES[op][max(versions)] if versions else None
+
+
+def integers(values: Ints) -> list[int]:
+    """An attribute, or the input that took its place, as a list."""
+    listed = values.reshape(-1).tolist() if isinstance(values, Tensor) else values
+    return [int(value) for value in listed]
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    """Unlike NumPy's own test, true of bfloat16 and the 8-bit formats too."""
+    return "float" in dtype.name
+
+
+def carried_type(dtype: np.dtype[Any], carrier: torch.dtype) -> torch.dtype:
+    """What holds a type here. Torch computes with few kinds of integer."""
+    if is_float(dtype):
+        return carrier
+    if "int" not in dtype.name and dtype.name != "bool":
+        raise NotImplementedError(dtype.name)
+    held: torch.dtype = getattr(torch, dtype.name if dtype.name in _TORCH_INTEGERS else "int64")
+    return held
+
+
+def to_tensor(array: Array, carrier: torch.dtype) -> Tensor:
+    """A copy, made where no arithmetic mode sees it."""
+    name = str(carried_type(array.dtype, carrier)).removeprefix("torch.")
+    with np.errstate(over="ignore"):
+        return torch.from_numpy(np.array(array, dtype=name, order="C"))
