@@ -123,7 +123,12 @@ class Comparison(Request):
         10, "Steps", "Training steps for the loss curves; 0 for none.", group="Loss curves", ge=0
     )
     learning_rate: float = setting(
-        0.1, "Learning rate", "Of SGD with momentum 0.9.", group="Loss curves", gt=0
+        0.02,
+        "Learning rate",
+        "The share of its size that each tensor moves in a step (Lamb).",
+        group="Loss curves",
+        gt=0,
+        le=10,
     )
 
     @field_validator("variants", "candidates")

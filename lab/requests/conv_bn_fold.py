@@ -180,7 +180,11 @@ class ConvBnFold(NormComparison):
         return "two_conv" in self.variants or "one_conv" in self.variants
 
     def after(self, calls: int) -> Self:
-        quantiser = self.quantiser.model_copy(update={"step": self.quantiser.step + calls})
+        # Only passing a threshold changes anything, and equal requests share compiled code.
+        start = self.quantiser.step
+        thresholds = (start, self.quantiser.delay, self.quantiser.freeze_after)
+        step = max(threshold for threshold in thresholds if threshold <= start + calls)
+        quantiser = self.quantiser.model_copy(update={"step": step})
         return self.model_copy(update={"quantiser": quantiser})
 
     def margins(self, size: int, kernel: int) -> tuple[int, int]:

@@ -1,0 +1,162 @@
+"""A case is an op with its settings and tensors decided: what every candidate is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lab.arithmetic.fusion import fused
+from lab.arithmetic.rounding import round_tensor
+from lab.errors import LabError, first_line
+from lab.files import limits
+from lab.formats import Format
+from lab.ops.inputs import Inputs, Role
+from lab.ops.op import Form, Op, Source, Tensors, op_for
+from lab.requests import Comparison, Settings
+from lab.results import gradient_name
+
+Function = Callable[[Tensors], Tensors]
+"""A form with its settings bound."""
+
+UPSTREAM = "dout"  # the gradient that arrives at the first result
+LABEL = "label"  # where one is given, the first result is the mean squared distance to it
+
+
+@dataclass(frozen=True)
+class Case:
+    """Its tensors are float64, and its request's sizes are theirs."""
+
+    op: Op[Any]
+    request: Comparison
+    tensors: Tensors
+    roles: Mapping[str, Role]
+    upstream: Tensor
+
+    @property
+    def variants(self) -> tuple[str, ...]:
+        return self.request.variants or tuple(self.op.variants)
+
+    def named(self, *roles: Role) -> list[str]:
+        """The floating-point inputs that have these roles."""
+        floats = [name for name, tensor in self.tensors.items() if tensor.is_floating_point()]
+        return [name for name in floats if self.roles[name] in roles]
+
+    def rounded(self, storage: Format) -> Case:
+        """The case as a device would hold it. Its reference gets these same values."""
+
+        def stored(tensor: Tensor) -> Tensor:
+            return round_tensor(tensor, storage) if tensor.is_floating_point() else tensor
+
+        tensors = {name: stored(tensor) for name, tensor in self.tensors.items()}
+        return replace(self, tensors=tensors, upstream=stored(self.upstream))
+
+    def bind(self, form: Form) -> Function:
+        return bind(form, self.request)
+
+    def cast(self, dtype: torch.dtype, device: str = "cpu") -> Tensors:
+        """Fresh copies of the inputs, of which the data and parameters require a gradient."""
+        differentiated = self.named("data", "parameter")
+        return {
+            name: tensor.to(
+                device, dtype if tensor.is_floating_point() else None, copy=True
+            ).requires_grad_(name in differentiated)
+            for name, tensor in self.tensors.items()
+        }
+
+    def run(self, function: Function, dtype: torch.dtype, device: str = "cpu") -> Tensors:
+        """Outputs, gradients and updated state, from one forward and one backward pass."""
+        tensors = self.cast(dtype, device)
+        leaves = {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
+        with torch.enable_grad():
+            results = function(tensors)
+        first = next(iter(results.values()))
+        if first.requires_grad:
+            upstream = self.upstream.to(first)
+            found = torch.autograd.grad(first, [*leaves.values()], upstream, materialize_grads=True)
+            results = {**results, **dict(zip(map(gradient_name, leaves), found, strict=True))}
+        return {name: tensor.detach() for name, tensor in results.items()}
+
+    def program(self, form: Form) -> Callable[[torch.dtype], Tensors]:
+        """A form on these inputs, as the verdict takes it."""
+        return lambda dtype: self.run(self.bind(form), dtype)
+
+
+def bind(form: Form, request: Comparison) -> Function:
+    """A form as a function of the tensors alone."""
+
+    def function(tensors: Tensors) -> Tensors:
+        results = form(tensors, request)
+        if LABEL not in tensors:
+            return results
+        loss = fused(_mean_squared_error, next(iter(results.values())), tensors[LABEL])
+        return {"loss": loss, **results}
+
+    return function
+
+
+def _mean_squared_error(output: Tensor, label: Tensor) -> Tensor:
+    return (output - label).square().mean()
+
+
+def make_case(request: Comparison, source: Source | None = None) -> Case:
+    """The case that a request describes, with the settings and tensors that a source fixes."""
+    op, given = op_for(request), {}
+    if source is not None:
+        given = {name: _as_tensor(values) for name, values in source.tensors.items()}
+        request = _adopt(op, request, source.settings, given)
+    for what, count in request.tensor_sizes().items():
+        limits.check_elements(count, what)
+    inputs = Inputs(request, given)
+    with torch.no_grad():
+        op.inputs(request, inputs)
+        output = _first_output(op, request, inputs.tensors)
+    if LABEL in given:
+        inputs.add(LABEL, output)
+        output = output.new_zeros(())
+    constant = request.upstream_gradient
+    if constant is None and LABEL not in given:
+        upstream = inputs.sample(UPSTREAM, output.shape)
+    else:
+        upstream = torch.full(
+            output.shape, 1 if constant is None else constant, dtype=torch.float64
+        )
+    return Case(op, request, inputs.tensors, inputs.roles, inputs.choose(UPSTREAM, upstream))
+
+
+def _as_tensor(values: Any) -> Tensor:
+    if isinstance(values, Tensor):
+        return values.detach().cpu()
+    return torch.tensor(values, dtype=torch.float64)
+
+
+def _adopt(
+    op: Op[Any], request: Comparison, settings: Mapping[str, Any], given: Tensors
+) -> Comparison:
+    """The request that would draw tensors of the given shapes."""
+    fields = type(request).model_fields
+    # What the page hid must not reach the case.
+    hidden = {name: field.default for name, field in fields.items() if not request.applies(name)}
+    changes = {**hidden, "inputs": "normal", "file": None}
+    changes["candidates"] = request.candidates or fields["candidates"].default
+    for name, value in settings.items():
+        current = getattr(request, name)
+        changes[name] = current.replace(**value) if isinstance(current, Settings) else value
+    if op.implied is not None:
+        changes |= op.implied(given, request.model_copy(update=changes))
+    return request.replace(**changes)
+
+
+def _first_output(op: Op[Any], request: Comparison, tensors: Tensors) -> Tensor:
+    try:
+        results = op.definition(dict(tensors), request)
+    except LabError:
+        raise
+    except Exception as error:
+        raise LabError(f"The definition of {request.kind} fails: {first_line(error)}.") from error
+    if not isinstance(results, dict) or not results:
+        raise LabError(f'The definition of {request.kind} must return a dict, such as {{"y": y}}.')
+    return next(iter(results.values()))
