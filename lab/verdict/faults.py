@@ -1,0 +1,79 @@
+"""Where two arrays differ, as samples small enough to try many patterns on."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lab.results.chunks import chunks
+
+Array = NDArray[Any]
+Index = tuple[Array, ...]
+
+NEARLY_ALL = 0.95  # a pattern must cover this share of the wrong elements
+_SAMPLE = 8192
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """Some elements of both arrays, in float64."""
+
+    flat: Array
+    index: Index
+    actual: Array
+    expected: Array
+    allowed: Array
+
+    def __len__(self) -> int:
+        return self.flat.size
+
+
+@dataclass(frozen=True, slots=True)
+class Faults:
+    """The elements whose error is more than is allowed, and the tensor around them."""
+
+    actual: Array
+    expected: Array
+    count: int
+    wrong: Sample  # all of them, or a random few thousand
+    finite: Sample  # drawn from the whole tensor, right or wrong
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of both arrays."""
+        return self.actual.shape
+
+
+@np.errstate(all="ignore")
+def differs(actual: Array, expected: Array, allowed: Array | float) -> Array:
+    """Where the error is too large. NaNs on both sides agree, as do equal infinities."""
+    error = np.abs(actual - expected)
+    wrong: Array = error > allowed
+    if not np.isfinite(error.max(initial=0.0)):
+        agree = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
+        wrong |= ~np.isfinite(error) & ~agree
+    return wrong
+
+
+def find_faults(actual: Array, expected: Array, allowed: Array | float) -> Faults:
+    """Look at every element once. The same arrays always give the same samples."""
+    random = np.random.default_rng(0)
+    kept, count, share = np.empty(0, np.int64), 0, 1.0
+    for start, parts in chunks(actual, expected, allowed):
+        found = start + np.flatnonzero(differs(*parts))
+        count += found.size
+        if share < 1:
+            found = random.choice(found, random.binomial(found.size, share), replace=False)
+        kept = np.concatenate([kept, found])
+        while kept.size > _SAMPLE:
+            kept, share = kept[random.random(kept.size) < 0.5], share / 2
+
+    def sample(flat: Array) -> Sample:
+        index = np.unravel_index(flat, actual.shape)
+        arrays = (actual, expected, np.broadcast_to(allowed, actual.shape))
+        return Sample(flat, index, *(array[index].astype(np.float64) for array in arrays))
+
+    anywhere = sample(random.choice(actual.size, min(actual.size, _SAMPLE), replace=False))
+    finite = anywhere.flat[np.isfinite(anywhere.actual - anywhere.expected)]
+    return Faults(actual, expected, count, sample(random.permutation(kept)), sample(finite))

@@ -1,0 +1,111 @@
+"""Right values in wrong places: transpositions, layouts, shifts and reversals."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+
+from lab.results import Cause
+from lab.verdict.faults import NEARLY_ALL, Array, Faults, Index, Sample, differs
+
+Move = Callable[[Index], Array]
+"""Gives the expected values that a move would bring to some places, and NaN where it has none."""
+
+_LAYOUTS = {(0, 2, 3, 1): "NHWC where NCHW", (0, 3, 1, 2): "NCHW where NHWC"}
+
+
+def find_moves(faults: Faults) -> Iterator[Cause]:
+    """Each move of the expected values that gives the actual ones, the commonest first."""
+    if np.unique(faults.wrong.actual).size < 2:
+        return
+    for name, text, estimate, move in _moves(faults.expected):
+        if (fit := _fit(faults, move)) >= NEARLY_ALL:
+            yield Cause(name=name, text=text, fit=fit, estimate=estimate)
+
+
+def find_axis_order(actual: Array, expected: Array, allowed: float) -> Cause | None:
+    """For arrays of different shapes, the transposition that makes them agree."""
+    if actual.ndim != expected.ndim or not actual.size:
+        return None
+    flat = np.random.default_rng(0).choice(actual.size, min(actual.size, 4096), replace=False)
+    index = np.unravel_index(flat, actual.shape)
+    for order in _orders(actual.ndim):
+        if (moved := expected.transpose(order)).shape == actual.shape:
+            values = (array[index].astype(np.float64) for array in (actual, moved))
+            if (fit := 1 - differs(*values, allowed).mean()) >= NEARLY_ALL:
+                return Cause(name="transposition", text=_describe(order), fit=fit)
+    return None
+
+
+def _moves(expected: Array) -> Iterator[tuple[str, str, int | None, Move]]:
+    shape = expected.shape
+    for order in sorted(_orders(len(shape)), key=lambda o: expected.transpose(o).shape != shape):
+        moved = expected.transpose(order)
+        text = _describe(order) + ("" if moved.shape == shape else ", under an unchanged shape")
+        yield "transposition", text, None, partial(_reshaped, moved, shape)
+    axes = [axis for axis, size in enumerate(shape) if size > 1]
+    groups = [*((axis,) for axis in reversed(axes)), *itertools.pairwise(axes)]
+    for group in groups:
+        text = f"the values are reversed along {_name(group)}"
+        yield "reversal", text, None, np.flip(expected, group).__getitem__
+    for step, group in itertools.product((1, -1, 2, -2, 3, -3, 4, -4), groups):
+        if all(2 * abs(step) < shape[axis] for axis in group):
+            text = f"the values are shifted by {step:+d} along {_name(group)}"
+            yield "shift", text, step, partial(_shifted, expected, group, step)
+
+
+def _reshaped(array: Array, shape: tuple[int, ...], index: Index) -> Array:
+    values: Array = array[np.unravel_index(np.ravel_multi_index(index, shape), array.shape)]
+    return values
+
+
+def _shifted(array: Array, axes: tuple[int, ...], step: int, index: Index) -> Array:
+    source = [i - step * (axis in axes) for axis, i in enumerate(index)]
+    inside = np.all([(i >= 0) & (i < n) for i, n in zip(source, array.shape, strict=True)], axis=0)
+    return np.where(inside, array[tuple(i * inside for i in source)].astype(np.float64), np.nan)
+
+
+def _fit(faults: Faults, move: Move) -> float:
+    """The share of wrong elements that a move puts right, or of the others that it leaves so."""
+    # A value was rounded at its old place, so the new place's allowance may be too tight.
+    typical = float(np.median(faults.finite.allowed)) if len(faults.finite) else 0.0
+
+    def share(sample: Sample, most: int | None = None) -> float:
+        moved = move(tuple(i[:most] for i in sample.index)).astype(np.float64)
+        actual, known = sample.actual[:most], ~np.isnan(moved)
+        allowed = 4 * np.maximum(sample.allowed[:most], typical)
+        if sample is faults.wrong:  # the move must put them right, not a generous allowance
+            allowed = np.minimum(allowed, np.abs(actual - sample.expected[:most]) / 1.5)
+        if known.sum() < max(2, known.size / 4):
+            return 0.0
+        return 1 - float(differs(actual, moved, allowed)[known].mean())
+
+    # Nearly every move fails on the first few elements.
+    return 0.0 if share(faults.wrong, 32) < 0.7 else min(share(faults.wrong), share(faults.finite))
+
+
+def _orders(axes: int) -> list[tuple[int, ...]]:
+    """Reorderings of the axes, the commonest first. Past five axes, only swaps."""
+    plain = tuple(range(axes))
+    swaps = [
+        tuple({i: j, j: i}.get(axis, axis) for axis in plain)
+        for i, j in reversed(list(itertools.combinations(plain, 2)))
+    ]
+    rest = list(itertools.permutations(plain))[1:] if axes <= 5 else []
+    return list(dict.fromkeys([*(_LAYOUTS if axes == 4 else ()), *swaps, *rest]))
+
+
+def _describe(order: tuple[int, ...]) -> str:
+    moved = tuple(axis for axis, source in enumerate(order) if axis != source)
+    if order in _LAYOUTS:
+        return f"the layout is {_LAYOUTS[order]} is expected"
+    if len(order) == 2:
+        return "the matrix is transposed"
+    if len(moved) == 2:
+        return f"{_name(moved)} are transposed"
+    return f"the axes are transposed into the order {order}"
+
+
+def _name(axes: tuple[int, ...]) -> str:
+    return ("axis " if len(axes) == 1 else "axes ") + " and ".join(map(str, axes))

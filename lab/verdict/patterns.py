@@ -1,0 +1,185 @@
+"""Causes that show in the error alone, whatever function made it."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from lab.results import Cause
+from lab.verdict.faults import NEARLY_ALL, Array, Faults, Sample, differs, find_faults
+from lab.verdict.moves import find_moves
+
+_CHANCE = 1e-3  # what scattered errors would form more often than this is no pattern
+
+
+def find_patterns(actual: Array, expected: Array, allowed: Array | float) -> list[Cause]:
+    """The patterns in the error, the most telling first.
+
+    `allowed` is the error that rounding excuses, for each element or for all. A factor, an offset
+    or a bias is found even where every element is within it.
+    """
+    if actual.shape != expected.shape or not actual.size:
+        return []
+    with np.errstate(all="ignore"):
+        faults = find_faults(np.atleast_1d(actual), np.atleast_1d(expected), allowed)
+        if not faults.count:
+            return _first(faults, _factor, _offset, _toward_zero)
+        # Values that are only misplaced leave nothing else to explain.
+        return _first(faults, find_moves) or [
+            *_special_values(faults),
+            *_first(faults, _zeroed, _clamped, _factor, _offset, _toward_zero),
+            *_first(faults, _one_element, _one_slice, _borders, _stretch),
+        ]
+
+
+def _first(faults: Faults, *patterns: Callable[[Faults], Iterator[Cause]]) -> list[Cause]:
+    return list(itertools.islice((cause for find in patterns for cause in find(faults)), 1))
+
+
+def _special_values(faults: Faults) -> Iterator[Cause]:
+    actual, expected = faults.wrong.actual, faults.wrong.expected
+    finite = np.isfinite(expected)
+    if (overflowed := np.isinf(actual) & finite).any():
+        least = np.abs(expected[overflowed]).min()
+        text = f"values overflow to infinity, from an expected size of {least:.5g} up"
+        yield Cause(name="overflow", text=text, fit=overflowed.mean())
+    if (undefined := np.isnan(actual) & finite).any():
+        yield Cause(name="nan", text="it has NaN where a number is expected", fit=undefined.mean())
+
+
+def _zeroed(faults: Faults) -> Iterator[Cause]:
+    wrong, others = faults.wrong, faults.finite
+    if (fit := np.mean(wrong.actual == 0)) < NEARLY_ALL or faults.count == 1 < faults.actual.size:
+        return
+    lost, kept = np.abs(wrong.expected), np.abs(others.expected[others.actual != 0])
+    if len(wrong) > 7 and kept.size > 7 and lost.max() <= kept.min():
+        text = f"values up to {lost.max():.3g} in size underflow to zero"
+        yield Cause(name="underflow", text=text, fit=fit, estimate=lost.max())
+    else:
+        yield Cause(name="zeroed", text="it has zeros where other values are expected", fit=fit)
+
+
+def _clamped(faults: Faults) -> Iterator[Cause]:
+    wrong = faults.wrong
+    bound = float(np.median(np.abs(wrong.actual)))
+    fit = np.mean((np.abs(wrong.actual) == bound) & (wrong.expected / wrong.actual > 1))
+    if fit >= NEARLY_ALL and np.unique(wrong.expected).size > 2:
+        text = f"values saturate at a size of {bound:.6g}"
+        yield Cause(name="saturation", text=text, fit=fit, estimate=bound)
+
+
+def _factor(faults: Faults) -> Iterator[Cause]:
+    for sample, where in _samples(faults):
+        unit = sample.expected / np.abs(sample.expected).max()
+        factor = float(np.sum(sample.actual * unit) / np.sum(sample.expected * unit))
+        fit = _explained(sample, factor * sample.expected, max(1.0, abs(factor)))
+        if fit and factor and np.unique(sample.expected).size > 1:
+            text = f"{where} scaled by a constant factor of {_beside(factor, 1)}"
+            yield Cause(name="constant_factor", text=text, fit=fit, estimate=factor)
+
+
+def _offset(faults: Faults) -> Iterator[Cause]:
+    for sample, where in _samples(faults):
+        offset = float(np.mean(sample.actual - sample.expected))
+        if fit := _explained(sample, sample.expected + offset, 1.0):
+            text = f"{where} off by a constant offset of {offset:+.4g}"
+            yield Cause(name="constant_offset", text=text, fit=fit, estimate=offset)
+
+
+def _samples(faults: Faults) -> Iterator[tuple[Sample, str]]:
+    if len(faults.finite) > 2:
+        yield faults.finite, "the values are"
+    if len(faults.wrong) > 3:
+        yield faults.wrong, "the wrong values are"
+
+
+def _explained(sample: Sample, model: Array, slack: float) -> float:
+    """The share of the error's energy that a model removes, or 0 unless only rounding is left."""
+    before, after = sample.actual - sample.expected, sample.actual - model
+    scale = np.abs(before).max()
+    fit = float(1 - np.sum((after / scale) ** 2) / np.sum((before / scale) ** 2))
+    allowed = slack * np.maximum(sample.allowed, 1e-3 * np.abs(before))
+    settled = 1 - differs(sample.actual, model, allowed).mean() >= NEARLY_ALL
+    # One parameter removes about 1 / n of the energy of mere noise.
+    significant = fit > 0.8 and (1 - fit) ** ((len(sample) - 1) / 2) < _CHANCE
+    return fit if settled and significant else 0.0
+
+
+def _beside(value: float, centre: float) -> str:
+    """Enough digits to tell a value from the centre."""
+    gap = abs(value - centre)
+    return f"{value:.{max(4, 2 - math.floor(math.log10(gap))) if gap else 4}g}"
+
+
+def _toward_zero(faults: Faults) -> Iterator[Cause]:
+    sample = faults.finite
+    growth = np.sign(sample.actual - sample.expected) * np.sign(sample.expected)
+    moved = growth[growth != 0]
+    if moved.size < max(32, len(sample) / 4):
+        return
+    small = np.mean(np.abs(sample.actual - sample.expected) <= np.abs(sample.expected) / 4) > 0.75
+    if small and (fit := np.mean(moved < 0)) >= 0.85:
+        text = f"{fit:.0%} of the errors are biased toward zero, as with truncation"
+        yield Cause(name="toward_zero", text=text, fit=2 * fit - 1)
+
+
+def _one_element(faults: Faults) -> Iterator[Cause]:
+    if faults.count == 1 < faults.actual.size:
+        index = [int(i[0]) for i in faults.wrong.index]
+        yield Cause(name="one_element", text=f"only one element is wrong, at {index}")
+
+
+def _confined(faults: Faults, inside: Array, room: float, tries: int) -> float:
+    """The share of wrong elements in a region that fills `room` of the tensor; 0 if by chance."""
+    fit = float(inside.mean())
+    return fit if fit >= NEARLY_ALL and tries * room ** inside.sum() < _CHANCE else 0.0
+
+
+def _one_slice(faults: Faults) -> Iterator[Cause]:
+    axes = len(faults.shape)
+    nouns = {2: ("row", "column"), 4: ("sample", "channel", "row", "column")}.get(axes)
+    found = []
+    for axis, (size, index) in enumerate(zip(faults.shape, faults.wrong.index, strict=True)):
+        middle = int(np.median(index))
+        if fit := _confined(faults, index == middle, 1 / size, size):
+            noun = nouns[axis] if nouns else "channel" if axis == 1 else "slice"
+            found.append((f"one {noun} (index {middle} of axis {axis})", fit, axis, middle))
+    if found:
+        places, fits, along, indices = zip(*found, strict=True)
+        text = f"the error is confined to {' and '.join(places)}"
+        if (
+            axes > 2
+            and along[0] >= max(2, axes - 2)
+            and indices[0] in (0, faults.shape[along[0]] - 1)
+        ):
+            yield Cause(name="borders", text=f"{text}, on the border", fit=min(fits))
+        else:
+            yield Cause(name="one_channel", text=text, fit=min(fits), estimate=indices[0])
+
+
+def _borders(faults: Faults) -> Iterator[Cause]:
+    axes = len(faults.shape)
+    # The spatial axes of a matrix or a channels-first tensor, then of a channels-last one.
+    layouts = [range(2, axes), range(1, axes - 1), range(1, axes)] if axes > 2 else [range(axes)]
+    for width, spatial in itertools.product((1, 2, 3), layouts):
+        inner = math.prod(max(1 - 2 * width / faults.shape[axis], 0) for axis in spatial)
+        depths = [
+            np.minimum(faults.wrong.index[axis], faults.shape[axis] - 1 - faults.wrong.index[axis])
+            for axis in spatial
+        ]
+        near = np.min(depths, axis=0) < width
+        if inner > 0.1 and (fit := _confined(faults, near, 1 - inner, 9)):
+            text = f"the error is confined to the borders, {width} deep, as with wrong padding"
+            yield Cause(name="borders", text=text, fit=fit, estimate=width)
+
+
+def _stretch(faults: Faults) -> Iterator[Cause]:
+    """Such as the last, ragged tile of a kernel."""
+    for axis, (size, index) in enumerate(zip(faults.shape, faults.wrong.index, strict=True)):
+        low, high = int(index.min()), int(index.max())
+        room = (high - low + 1) / size
+        if room <= 0.5 and (fit := _confined(faults, index >= low, room, size * size)):
+            about = "about " if len(faults.wrong) < faults.count else ""
+            text = f"the error is confined to indices {about}{low} to {high} of axis {axis}"
+            yield Cause(name="one_stretch", text=text, fit=fit)
