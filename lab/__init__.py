@@ -11,13 +11,17 @@ from lab.errors import LabError
 if TYPE_CHECKING:
     from lab import optim
     from lab.formats import round_to
+    from lab.jobs.entry import run
     from lab.requests import Arithmetic, MatrixUnit
     from lab.results import Result, Verdict
+    from lab.results.saved import load
 
 __version__ = "0.1.0"
 
 _SUBMODULES = ("optim",)
 _HOMES = {
+    "load": "lab.results.saved",
+    "run": "lab.jobs.entry",
     "Arithmetic": "lab.requests",
     "MatrixUnit": "lab.requests",
     "round_to": "lab.formats",
@@ -25,7 +29,17 @@ _HOMES = {
     "Verdict": "lab.results",
 }
 
-__all__ = ["Arithmetic", "LabError", "MatrixUnit", "Result", "Verdict", "optim", "round_to"]
+__all__ = [
+    "Arithmetic",
+    "LabError",
+    "MatrixUnit",
+    "Result",
+    "Verdict",
+    "load",
+    "optim",
+    "round_to",
+    "run",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -80,6 +80,19 @@ class Request(Settings):
     def to_dict(self) -> dict[str, Any]:
         """Every field, as values that JSON can hold."""
         return {"kind": self.kind, **self.model_dump(mode="json")}
+
+    def with_files(self, change: Callable[[str], str]) -> Self:
+        """A copy in which `change` has been applied to every path that the request names."""
+        paths = {name: getattr(self, name) for name in self.file_fields()}
+        return self.model_copy(update={name: change(path) for name, path in paths.items() if path})
+
+    @classmethod
+    def file_fields(cls) -> list[str]:
+        """The fields that hold a path."""
+        hints = {name: field.json_schema_extra for name, field in cls.model_fields.items()}
+        return [
+            name for name, hint in hints.items() if isinstance(hint, dict) and "suffixes" in hint
+        ]
 
     def applies(self, field: str) -> bool:
         """Whether a field has any effect, given the others. A page hides one that has none."""

@@ -1,0 +1,160 @@
+"""What the readers share: dtypes, and checks on a header before its data is touched."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from lab.errors import LabError, first_line
+from lab.files import limits
+from lab.requests.base import suggestion
+
+Array = NDArray[Any]
+DType = np.dtype[Any]
+
+_MOST_AXES = 32
+_MAP_FROM = 1 << 24  # bytes; a small file is copied, so that it may change afterwards
+
+_FLOATS = {
+    "fp64": np.float64,
+    "fp32": np.float32,
+    "fp16": np.float16,
+    "bf16": ml_dtypes.bfloat16,
+    "e4m3": ml_dtypes.float8_e4m3fn,
+    "e5m2": ml_dtypes.float8_e5m2,
+    "e4m3fnuz": ml_dtypes.float8_e4m3fnuz,
+    "e5m2fnuz": ml_dtypes.float8_e5m2fnuz,
+    "e8m0": ml_dtypes.float8_e8m0fnu,
+}
+_WHOLE = [f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("", "u")] + ["bool"]
+DTYPES: dict[str, DType] = {
+    **{name: np.dtype(kind) for name, kind in _FLOATS.items()},
+    **{name: np.dtype(name) for name in _WHOLE},
+}
+"""What a file's elements can be said to be. NumPy's and torch's names are accepted too."""
+
+
+@dataclass(frozen=True, slots=True)
+class Hints:
+    """What the user says of a file that does not say it itself."""
+
+    dtype: str | None = None
+    shape: tuple[int, ...] | None = None
+    decimal: Literal["auto", "point", "comma"] = "auto"
+
+
+@dataclass(slots=True)
+class Contents:
+    """The tensors of a file or folder, and what their user should know of the reading."""
+
+    tensors: dict[str, Array] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    text: set[str] = field(default_factory=set)  # those that came with no dtype and no true shape
+    doubts: dict[str, str] = field(default_factory=dict)  # another shape that one could have had
+
+    def add(self, name: str, tensor: Array) -> None:
+        """Add a tensor under a name that no other has."""
+        if name in self.tensors:
+            raise LabError(f"Two tensors are both named {name!r}. Rename or remove one.")
+        limits.TENSORS.check(len(self.tensors) + 1, "It")
+        self.tensors[name] = tensor
+
+
+UNNAMED = ""
+"""The name of the only tensor in a file that stores no names."""
+
+
+def parse_dtype(name: str) -> tuple[DType, bool]:
+    """The dtype, and whether it is big-endian, for a name such as `bf16`, `float32` or `>fp32`."""
+    known = DTYPES | {dtype.name: dtype for dtype in DTYPES.values()}
+    known |= {d.str[1:]: d for d in DTYPES.values() if d.type.__module__ == "numpy"}
+    bare = name.strip().lower().lstrip("<>").removeprefix("torch.")
+    if bare not in known:
+        raise LabError(f"dtype: {name!r} is unknown. {suggestion(bare, DTYPES)}")
+    return known[bare], name.strip().startswith(">")
+
+
+def check_shape(shape: Sequence[int], what: str) -> int:
+    """The number of elements, if the shape is possible and within the limit."""
+    if len(shape) > _MOST_AXES or not all(type(size) is int and size >= 0 for size in shape):
+        raise LabError(f"{what} has the impossible shape {list(shape)!s:.80}. Save it again.")
+    # An empty tensor's other axes count too: whatever walks it would follow them.
+    limits.FILE_ELEMENTS.check(math.prod(size or 1 for size in shape), what)
+    return math.prod(shape)
+
+
+def fit_shape(shape: tuple[int, ...] | None, count: int) -> tuple[int, ...]:
+    """The shape that the user gave, with a size of -1 worked out."""
+    if shape is None:
+        return (count,)
+    if shape.count(-1) != 1 or (known := -math.prod(shape)) <= 0:
+        return shape
+    return tuple(count // known if size == -1 else size for size in shape)
+
+
+def check_length(needed: int, found: int, what: str) -> None:
+    """Refuse a header that promises more or less data than there is."""
+    if found != needed:
+        raise LabError(
+            f"{what} should have {needed:,} bytes of data but has {max(found, 0):,}. "
+            "The file is cut short or its header is wrong: copy or save it again."
+        )
+
+
+def check_unpacked(size: int, path: Path) -> None:
+    """Refuse a file that grows past the limit. Data that is really on the disk is no threat."""
+    if size > 2 * path.stat().st_size:
+        limits.UNPACKED_BYTES.check(size, "It")
+
+
+@contextmanager
+def damaged(kind: str) -> Iterator[None]:
+    """Around another library's parser, which may raise anything at a file that it dislikes."""
+    try:
+        yield
+    except (LabError, MemoryError):
+        raise
+    except Exception as error:
+        problem = first_line(error).rstrip(".")[:160]
+        raise LabError(f"It is damaged, or not {kind} ({problem}). Save it again.") from error
+
+
+def file_bytes(path: Path) -> NDArray[np.uint8]:
+    """The whole file. A large one is mapped, and so takes no memory until it is looked at."""
+    if path.stat().st_size < _MAP_FROM:
+        return np.fromfile(path, np.uint8)
+    return np.asarray(np.memmap(path, np.uint8, mode="c"))
+
+
+def decode(data: NDArray[np.uint8], dtype: DType, big_endian: bool = False) -> Array:
+    """Bytes as a flat array in this machine's byte order."""
+    if big_endian and dtype.itemsize > 1:
+        if dtype.type.__module__ == "numpy":
+            return data.view(dtype).byteswap()
+        return data.view(np.uint16).byteswap().view(dtype)  # bfloat16
+    return data != 0 if dtype.kind == "b" else data.view(dtype)
+
+
+def check_real(dtype: DType, what: str) -> None:
+    """Refuse text, objects, records and complex numbers."""
+    if dtype.kind == "c":
+        raise LabError(f"{what} is complex. Give its real and imaginary parts as two tensors.")
+    if dtype.kind == "O":
+        raise LabError(
+            f"{what} holds pickled Python objects, which could run code and are never loaded. "
+            "Save arrays of numbers: numpy.savez(path, **tensors) keeps their names."
+        )
+    if dtype.kind not in "biuf" and not np.can_cast(dtype, np.float64):
+        raise LabError(f"{what} holds {dtype!s:.60}, not numbers. Save it as floats or integers.")
+
+
+def listed(names: Sequence[str], most: int = 8) -> str:
+    """The first few names, for a sentence."""
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more

@@ -1,0 +1,55 @@
+"""Every limit on the size of an input. Each is checked before memory or time is spent."""
+
+import os
+from dataclasses import dataclass
+
+from lab.errors import LabError, LimitError
+
+
+@dataclass(frozen=True, slots=True)
+class Limit:
+    """A ceiling that an environment variable can move. Worker processes inherit it."""
+
+    variable: str
+    default: int
+    unit: str
+
+    @property
+    def value(self) -> int:
+        """The ceiling now in force."""
+        text = os.environ.get(self.variable, "").strip()
+        try:
+            return int(float(text)) if text else self.default
+        except (ValueError, OverflowError):
+            raise LabError(
+                f"{self.variable} is {text!r}. Set it to a number, such as 4e9."
+            ) from None
+
+    def check(self, count: int, what: str) -> None:
+        """Refuse a count past the ceiling. `what` begins the sentence, and names the culprit."""
+        if count > self.value:
+            size = f"{count:,}" if count < 10**30 else "over 1e30"
+            raise LimitError(
+                f"{what} has {size} {self.unit}, and the limit is {self.value:,}. Make it smaller, "
+                f"or raise the limit with the environment variable {self.variable}."
+            )
+
+
+ELEMENTS = Limit("LAB_MAX_ELEMENTS", 50_000_000, "elements")
+"""In a tensor that the lab computes, of which it holds many float64 copies."""
+
+FILE_ELEMENTS = Limit("LAB_MAX_FILE_ELEMENTS", 1_000_000_000, "elements")
+"""In a tensor that is only read and compared."""
+
+UNPACKED_BYTES = Limit("LAB_MAX_UNPACKED_BYTES", 2_000_000_000, "bytes when unpacked")
+"""In a file that is much larger in memory than on the disk."""
+
+TEXT_BYTES = Limit("LAB_MAX_TEXT_BYTES", 100_000_000, "bytes of text")
+TENSORS = Limit("LAB_MAX_TENSORS", 100_000, "entries")
+NODES = Limit("LAB_MAX_NODES", 100_000, "nodes")
+STEPS = Limit("LAB_MAX_STEPS", 100_000, "steps")
+CELLS = Limit("LAB_MAX_CELLS", 100_000, "cells")
+
+ALL = (ELEMENTS, FILE_ELEMENTS, UNPACKED_BYTES, TEXT_BYTES, TENSORS, NODES, STEPS, CELLS)
+
+check_elements = ELEMENTS.check

@@ -1,0 +1,52 @@
+"""Writing a file so that a kill or a full disk leaves the earlier one whole."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from lab.errors import LabError
+
+
+@contextmanager
+def atomic_file(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """A file to write, which takes the place of `path` only if the block ends well."""
+    target = Path(path).expanduser()
+    try:
+        if target.exists() and not target.is_file():
+            # A pipe or /dev/stdout is written to, never replaced. A folder fails here.
+            with target.open("wb") as file:
+                yield file
+        else:
+            with _replacing(Path(os.path.realpath(target))) as file:
+                yield file
+    except OSError as error:
+        raise LabError(
+            f"Cannot write {path}: {error.strerror or error}. Any earlier file is unchanged. "
+            "Choose a file name in a folder that exists, can be written and has room."
+        ) from error
+
+
+def atomic_write(path: str | os.PathLike[str], data: bytes) -> None:
+    """Replace the file's content with `data`, wholly or not at all."""
+    with atomic_file(path) as file:
+        file.write(data)
+
+
+@contextmanager
+def _replacing(target: Path) -> Iterator[BinaryIO]:
+    draft = target.with_name(f".{target.name[:40]}.{secrets.token_hex(4)}.part")
+    try:
+        with draft.open("xb") as file:
+            with suppress(OSError):
+                shutil.copymode(target, draft)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    finally:
+        with suppress(OSError):
+            draft.unlink()

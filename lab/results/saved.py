@@ -1,0 +1,106 @@
+"""Saved runs: a zip archive of one JSON document, `.npy` arrays and attached files. No pickles."""
+
+import json
+import math
+from functools import cache
+from typing import Any
+from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
+
+import numpy as np
+from pydantic import ValidationError
+
+from lab import __version__
+from lab.errors import LabError
+from lab.files import Hints, atomic_file
+from lab.files.archives import ZIP_MAGIC, open_archive
+from lab.files.npy import read_member
+from lab.files.reading import AnyPath, reading
+from lab.results.plain import spell
+from lab.results.record import Record
+from lab.results.result import Result
+
+SUFFIX = ".lab"
+VERSION = 1
+_FORMAT = "numerics-lab run"
+_DOCUMENT = "run.json"
+
+
+def save(result: Result, path: AnyPath) -> None:
+    """Write the result, wholly or not at all. Equal results give equal bytes."""
+    with atomic_file(path) as file, ZipFile(file, "w") as archive:
+        header = {"format": _FORMAT, "version": VERSION, "written_by": __version__}
+        document = json.dumps({**header, "result": _encode(result, archive)}, allow_nan=False)
+        archive.writestr(_member(_DOCUMENT), document)
+
+
+def load(path: AnyPath) -> Result:
+    """The Result that `Result.save` wrote. Opening one runs nothing and reads no other file."""
+    with reading(path) as source, open_archive(source, "a saved run") as archive:
+        document = json.loads(archive.read(_DOCUMENT)) if _DOCUMENT in archive.namelist() else {}
+        if document.get("format") != _FORMAT:
+            raise LabError("It is not a saved run. Give a file that Result.save or --save wrote.")
+        if (version := document["version"]) > VERSION:
+            raise LabError(
+                f"It is a saved run of version {version}, which is newer than the version "
+                f"{VERSION} that numerics-lab {__version__} reads. Upgrade numerics-lab."
+            )
+        try:
+            return Result.model_validate(_decode(document["result"], archive))
+        except ValidationError as error:
+            first = error.errors()[0]
+            raise ValueError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+
+
+def is_saved_run(path: AnyPath) -> bool:
+    """Whether a file is a saved run rather than a request, whatever it is called."""
+    with reading(path) as source, source.open("rb") as file:
+        return file.read(len(ZIP_MAGIC)) == ZIP_MAGIC
+
+
+def _member(name: str) -> ZipInfo:
+    member = ZipInfo(name)  # dated 1980, not now
+    member.compress_type = ZIP_DEFLATED
+    member.external_attr = 0o644 << 16
+    return member
+
+
+def _encode(value: Any, archive: ZipFile) -> Any:
+    """What JSON cannot hold becomes an object with one key that begins with `$`."""
+    match value:
+        case Record() | dict():
+            items = dict(value).items()
+            return {"$" * k.startswith("$") + k: _encode(item, archive) for k, item in items}
+        case list() | tuple():
+            return [_encode(item, archive) for item in value]
+        case np.ndarray():
+            name = f"arrays/{len(archive.filelist)}.npy"
+            with archive.open(_member(name), "w", force_zip64=value.nbytes > 1 << 30) as file:
+                np.save(file, value, allow_pickle=False)
+            return {"$array": name}
+        case bytes():
+            name = f"files/{len(archive.filelist)}"
+            archive.writestr(_member(name), value, compresslevel=1)
+            return {"$bytes": name}
+        case float() if not math.isfinite(value):
+            return {"$float": spell(value)}
+    return value
+
+
+def _decode(tree: Any, archive: ZipFile) -> Any:
+    # Cached, or a document could name one large member many times over.
+    readers = {
+        "$array": cache(lambda name: read_member(archive, archive.getinfo(name), Hints())),
+        "$bytes": cache(archive.read),
+        "$float": float,
+    }
+
+    def decode(value: Any) -> Any:
+        if isinstance(value, list):
+            return [decode(item) for item in value]
+        if not isinstance(value, dict):
+            return value
+        if len(value) == 1 and (tag := next(iter(value))) in readers:
+            return readers[tag](value[tag])  # type: ignore[operator]
+        return {key.removeprefix("$"): decode(item) for key, item in value.items()}
+
+    return decode(tree)
