@@ -28,7 +28,8 @@ def _half_up(x: Tensor) -> Tensor:
 
 def _ties_up(x: Tensor, levels: Levels) -> Tensor:
     # Counted from the range's low end, as the kernels do: in float32 that decides near-ties.
-    return _half_up((x - levels.low) / levels.scale) + (levels.first_code - levels.zero_point)
+    first = levels.first_code - levels.zero_point
+    return _half_up((x - first * levels.scale) / levels.scale) + first
 
 
 def _ties_to_even(x: Tensor, levels: Levels) -> Tensor:
