@@ -3,9 +3,37 @@
 import os
 import signal
 import time
+from itertools import count
+from pathlib import Path
 
 from lab.errors import LimitError
 from lab.jobs.worker import Worker
+from lab.requests import Settings
+from lab.results import Result
+
+
+class Toy(Settings):
+    """Stands in for a request."""
+
+    number: int = 0
+    endless: bool = False
+    crash: bool = False
+    file: str = ""
+
+    def to_dict(self):
+        return self.model_dump()
+
+
+def run_toy(toy, progress):
+    def result(answer):
+        return Result(title="Toy", verdict="rounding", answer=answer, environment={})
+
+    if toy.crash:
+        crash(progress)
+    for step in count() if toy.endless else ():
+        progress(0.0, "working", result(f"after {step} steps"))
+        time.sleep(0.005)
+    return result(Path(toy.file).read_text() if toy.file else str(toy.number))
 
 
 def square(x, progress):

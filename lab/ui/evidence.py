@@ -1,0 +1,138 @@
+"""Any Result on a page: the answer, the candidates, and a tab for each kind of evidence."""
+
+import plotly.graph_objects as go
+import streamlit as st
+
+from lab.report import charts, markup, reproduce, style
+from lab.report.heatmaps import mapped_tensors
+from lab.report.sections import Exhibits, Section, Tensors, opening, sections
+from lab.report.tables import candidate_table, tensor_table
+from lab.report.text import markdown_literal
+from lab.results import Curves, Exhibit, Network, Result, Table, Verdict
+from lab.ui.heatmaps import show_heatmaps
+from lab.ui.notices import show_help
+from lab.ui.tables import show_table
+
+_CAUSES, _REPRODUCE = "Causes and notes", "Reproduce"
+
+
+def show_evidence(result: Result, key: str) -> None:
+    """The whole result but for its downloads."""
+    table = markup.table(candidate_table(result), result) if result.candidates else ""
+    st.html(markup.stacked(markup.answer(result), table))
+    _tabs(result, key)
+
+
+def preview(result: Result, key: str) -> None:
+    """The answer and first charts of a run that goes on, with nothing to click."""
+    st.html(markup.stacked(markup.answer(result)))
+    part = next((part for part in sections(result) if isinstance(part, Exhibits)), None)
+    if part:
+        _exhibits(result, [e for e in part.exhibits if not isinstance(e, Table)], key)
+
+
+@st.fragment
+def _tabs(result: Result, key: str) -> None:
+    """A fragment, and only the open tab is drawn, so that a change of view costs one figure."""
+    parts = sections(result)
+    labels = {_label(part): part for part in parts}
+    extras = [_CAUSES] * bool(result.candidates or result.notes) + [_REPRODUCE] * bool(
+        result.request
+    )
+    if not (names := [*labels, *extras]):
+        return
+    first = _label(opening(parts)) if parts else None
+    for name, tab in zip(
+        names, st.tabs(names, default=first, key=f"{key}.tab", on_change="rerun"), strict=True
+    ):
+        if not tab.open:
+            continue
+        with tab:
+            match labels.get(name):
+                case Tensors() as part:
+                    if part.mapped:
+                        show_heatmaps(result, part.mapped, f"{key}.{part.role}")
+                    show_table(tensor_table(result, part.role), result, key)
+                case Exhibits(exhibits=exhibits):
+                    _exhibits(result, exhibits, key)
+                case None if name == _CAUSES:
+                    st.html(markup.causes_and_notes(result))
+                case None:
+                    _reproduce(result, key)
+
+
+def _label(part: Section) -> str:
+    flagged = isinstance(part, Tensors) and part.verdict is not Verdict.ROUNDING
+    sign = f" {style.SYMBOLS[part.verdict]}" if isinstance(part, Tensors) and flagged else ""
+    return markdown_literal(part.title) + sign
+
+
+def _exhibits(result: Result, exhibits: list[Exhibit], key: str) -> None:
+    """Curves that follow one another stand in pairs; all else takes the full width."""
+    rows: list[list[Exhibit]] = []
+    for exhibit in exhibits:
+        pairs = (
+            rows and len(rows[-1]) == 1 and all(isinstance(e, Curves) for e in (*rows[-1], exhibit))
+        )
+        if pairs:
+            rows[-1].append(exhibit)
+        else:
+            rows.append([exhibit])
+    for row in rows:
+        for column, exhibit in zip(st.columns(len(row), gap="medium"), row, strict=True):
+            with column, st.container(gap="xsmall"):
+                _exhibit(result, exhibit, key)
+
+
+def _exhibit(result: Result, exhibit: Exhibit, key: str) -> None:
+    if isinstance(exhibit, Table):
+        show_table(exhibit, result, key)
+        return
+    st.markdown(f"**{markdown_literal(exhibit.title)}**")
+    figure, key = charts.figure(result, exhibit.name), f"{key}.{exhibit.name}"
+    if isinstance(exhibit, Network):
+        _network(result, exhibit, figure, key)
+    else:
+        st.plotly_chart(figure, key=key, config=style.CONFIG, alt=exhibit.title)
+        show_help(exhibit.help)
+
+
+def _network(result: Result, network: Network, figure: go.Figure, key: str) -> None:
+    chart = st.plotly_chart(
+        figure,
+        key=key,
+        config=style.CONFIG,
+        alt=network.title,
+        on_select="rerun",
+        selection_mode="points",
+    )
+    mapped = mapped_tensors(result)
+    show_help(network.help + " Click a node to see its heatmap." * bool(mapped))
+    for point in chart["selection"]["points"][:1]:
+        if (name := point.get("customdata")) in mapped:
+            show_heatmaps(result, {name: mapped[name]}, f"{key}.node")
+        else:
+            st.info("No heatmap was kept for this node.")
+
+
+def _reproduce(result: Result, key: str) -> None:
+    if result.request is None:
+        return
+    text = reproduce.as_file(result.request)
+    file, python = st.columns(2, gap="medium")
+    with file:
+        st.markdown("**As a request file**: `numerics-lab run request.toml`")
+        st.download_button(
+            "request.toml",
+            text,
+            "request.toml",
+            key=f"{key}.request",
+            on_click="ignore",
+            icon=":material/download:",
+        )
+        st.code(text, "toml", wrap_lines=True)
+    with python:
+        st.markdown("**As Python**, with the same numbers")
+        st.code(reproduce.as_python(result.request), wrap_lines=True)
+        show_help("Put any files that the request names in the folder that you run it from.")
+        show_help(" · ".join(f"{name} {value}" for name, value in result.environment.items()))

@@ -1,0 +1,144 @@
+"""A request's fields as a form and an address see them: flat, and each value a text."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+from lab.requests import Settings
+
+
+@dataclass(frozen=True, slots=True)
+class Field:
+    """One setting. That of a nested `Settings` has a dotted path."""
+
+    path: str
+    title: str
+    help: str
+    group: str
+    types: frozenset[Any]  # what the value, or each of several, may be besides an option
+    options: Mapping[str, Any]  # by their text
+    optional: bool
+    several: bool
+    suffixes: tuple[str, ...]  # not empty for a file
+
+    def to_text(self, value: Any) -> str:
+        """A JSON value as an address holds it: `2`, `bf16,fp16`, and JSON where that is unclear."""
+        if not isinstance(value, list):
+            return _text(value)
+        texts = [_text(item) for item in value]
+        plain = all(text == text.strip() and text and not set(text) & set(",[{") for text in texts)
+        return ",".join(texts) if plain and (value or not self.optional) else _json(value)
+
+    def to_value(self, text: str) -> Any:
+        """The inverse of `to_text`. What cannot be read stays text, for validation to refuse."""
+        if not text.strip() and self.optional:
+            return None
+        if not self.several:
+            return self.item(text)
+        if isinstance(value := _parsed(text), list | dict):
+            return value if isinstance(value, list) else [value]
+        return [self.item(part.strip()) for part in text.strip("() ").split(",") if part.strip()]
+
+    def item(self, text: str) -> Any:
+        """A single value from its text."""
+        if text in self.options:
+            return self.options[text]
+        return text if self.types <= {str} else _parsed(text)
+
+    def items(self, text: str) -> list[str]:
+        """The texts of several values."""
+        return list(dict.fromkeys(_text(item) for item in self.to_value(text) or ()))
+
+
+def fields_of(cls: type[Settings]) -> dict[str, Field]:
+    """Every field by its path, in the order of the class."""
+    return {field.path: field for field in _walk(cls, "", "")}
+
+
+def to_texts(settings: Settings) -> dict[str, str]:
+    """The text of every field."""
+    values = settings.model_dump(mode="json")
+    texts = {}
+    for path, field in fields_of(type(settings)).items():
+        holder, name = _holder(values, path)
+        texts[path] = field.to_text(holder[name])
+    return texts
+
+
+def to_values(cls: type[Settings], texts: Mapping[str, str]) -> dict[str, Any]:
+    """What to construct the class from. Fields at their default are left out."""
+    defaults, values = (cls().model_dump(mode="json") for _ in range(2))
+    fields = fields_of(cls)
+    for path, text in changed(cls, texts).items():
+        holder, name = _holder(values, path)
+        holder[name] = fields[path].to_value(text)
+    return {name: value for name, value in values.items() if _json(value) != _json(defaults[name])}
+
+
+def changed(cls: type[Settings], texts: Mapping[str, str]) -> dict[str, str]:
+    """The texts that are not the default's."""
+    defaults = to_texts(cls())
+    return {path: text for path, text in texts.items() if text != defaults[path]}
+
+
+def _walk(cls: type[Settings], prefix: str, outer_group: str) -> Iterator[Field]:
+    cls.model_rebuild()
+    for name, info in cls.model_fields.items():
+        hints: dict[str, Any] = info.json_schema_extra or {}  # type: ignore[assignment]
+        title, group = info.title or name, outer_group or hints.get("group", "")
+        if isinstance(info.annotation, type) and issubclass(info.annotation, Settings):
+            yield from _walk(info.annotation, f"{prefix}{name}.", group or title)
+            continue
+        members = list(_members(info.annotation))
+        lists = [member for member in members if get_origin(member) in (tuple, list)]
+        items = [item for each in lists for arg in get_args(each) for item in _members(arg)]
+        kinds = [kind for kind in items or members if kind not in (NoneType, ...)]
+        literals = [v for kind in kinds if get_origin(kind) is Literal for v in get_args(kind)]
+        yield Field(
+            path=prefix + name,
+            title=title,
+            help=info.description or "",
+            group=group,
+            types=frozenset(kind for kind in kinds if get_origin(kind) is not Literal),
+            options={_text(value): value for value in (*literals, *hints.get("options", ()))},
+            optional=NoneType in members,
+            several=bool(lists),
+            suffixes=tuple(hints.get("suffixes", ())),
+        )
+
+
+def _members(annotation: Any) -> Iterator[Any]:
+    origin = get_origin(annotation)
+    if origin is Annotated:
+        yield from _members(get_args(annotation)[0])
+    elif origin in (Union, UnionType):
+        for member in get_args(annotation):
+            yield from _members(member)
+    else:
+        yield annotation
+
+
+def _holder(values: dict[str, Any], path: str) -> tuple[dict[str, Any], str]:
+    *outer, name = path.split(".")
+    for step in outer:
+        values = values[step]
+    return values, name
+
+
+def _text(value: Any) -> str:
+    return "" if value is None else value if isinstance(value, str) else _json(value)
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"), ensure_ascii=False)
+
+
+def _parsed(text: str) -> Any:
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    return text

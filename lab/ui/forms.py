@@ -1,0 +1,158 @@
+"""A form made from a request's fields. Its state is the page's address."""
+
+from collections.abc import Collection
+from functools import partial
+from typing import Generic, TypeVar
+
+import streamlit as st
+
+from lab.errors import LabError
+from lab.report.text import markdown_literal
+from lab.requests import Arithmetic, Request
+from lab.requests.base import suggestion
+from lab.ui import uploads
+from lab.ui.fields import Field, changed, fields_of, to_texts, to_values
+from lab.ui.notices import show_help
+from lab.ui.own_arithmetic import describe_arithmetic
+from lab.ui.widgets import widget
+
+_R = TypeVar("_R", bound=Request)
+_PRESET = "preset"
+_ROUND = "examples chosen"
+
+
+def form(cls: type[_R], prefix: str = "", skip: Collection[str] = ()) -> _R:
+    """Draw the form and give its request. If that is bad, a `LabError` follows the drawing.
+
+    Forms that share a page each need a `prefix`, such as "base.", for their part of the address.
+    Fields in `skip` are not drawn.
+    """
+    return _Form(cls, prefix, skip).draw()
+
+
+def address_of(request: Request) -> dict[str, str]:
+    """The query that opens a request on its page. The page asks for any files that it names."""
+    return changed(type(request), to_texts(request))
+
+
+class _Form(Generic[_R]):
+    """Streamlit can bind widgets to the address, but it drops a bad value without a word."""
+
+    def __init__(self, cls: type[_R], prefix: str, skip: Collection[str]) -> None:
+        self.cls, self.prefix, self.skip = cls, prefix, skip
+        self.fields = fields_of(cls)
+        self.given = {
+            name.removeprefix(prefix): text
+            for name, text in st.query_params.items()
+            if self._owns(name)
+        }
+        self.preset = self.given.pop(_PRESET, "")
+        start = cls(**cls.presets[self.preset].fields) if self.preset in cls.presets else cls()
+        known = {path: text for path, text in self.given.items() if path in self.fields}
+        self.texts = to_texts(start) | known
+        self.files = self._uploaded()
+
+    def draw(self) -> _R:
+        last_valid = self._key("last valid")
+        try:
+            request = self._request()
+        except LabError:
+            # The field to mend must be in view, and the others should stay where they were.
+            self._draw(st.session_state.get(last_valid, self.cls()), also=self.given | self.files)
+            raise
+        st.session_state[last_valid] = request
+        self._draw(request, also=self.files)
+        return request
+
+    def _owns(self, name: str) -> bool:
+        """False for another form's part of the address, and for what mail tools add to links."""
+        head, dot, _ = name.removeprefix(self.prefix).partition(".")
+        nested_here = any(path.startswith(head + dot) for path in self.fields)
+        mine = name.startswith(self.prefix) and (nested_here or not dot)
+        return mine and not name.startswith("utm_")
+
+    def _uploaded(self) -> dict[str, str]:
+        paths = [path for path, field in self.fields.items() if field.suffixes]
+        files = {path: file for path in paths if (file := st.session_state.get(self._key(path)))}
+        return uploads.stage(files) if paths else {}
+
+    def _request(self) -> _R:
+        if self.preset and self.preset not in self.cls.presets:
+            offer = suggestion(self.preset, self.cls.presets) if self.cls.presets else ""
+            raise LabError(f"preset: this page has no {self.preset!r}. {offer}")
+        for path, text in self.given.items():
+            if (field := self.fields.get(path)) is None:
+                offer = suggestion(path, self.fields)
+                raise LabError(f"{path}: the address names no such setting. {offer}")
+            if field.suffixes and text and path not in self.files:
+                raise LabError(
+                    f"{path}: upload {text!r} under “{field.title}”. A page opens only files "
+                    "that you upload."
+                )
+        return self.cls(**to_values(self.cls, self.texts | self.files))
+
+    def _draw(self, request: _R, also: Collection[str]) -> None:
+        self._draw_presets()
+        groups: dict[str, list[Field]] = {"": []}
+        for path, field in self.fields.items():
+            head = path.partition(".")[0]
+            applies = request.applies(head) and request.applies(path)
+            if head not in self.skip and (applies or path in also):
+                groups.setdefault(field.group, []).append(field)
+        for group, fields in groups.items():
+            awaited = any(field.suffixes and self.given.get(field.path) for field in fields)
+            key = self._key(f"[{group}]")
+            with st.expander(group, awaited, key=key) if group else st.container():
+                for field in fields:
+                    self._draw_field(field)
+
+    def _draw_presets(self) -> None:
+        titles = {"": "Default"} | {name: p.title for name, p in self.cls.presets.items()}
+        key = self._key(_PRESET)
+        untouched = not self.given and not self.files and self.preset in titles
+        st.session_state[key] = self.preset if untouched else None
+        st.selectbox(
+            "Example",
+            titles,
+            format_func=titles.__getitem__,
+            key=key,
+            placeholder="Your own settings",
+            help="Sets every field below. Choose the default to start again.",
+            on_change=lambda: self._start_from(st.session_state[key]),
+        )
+        if self.preset and untouched:
+            show_help(self.cls.presets[self.preset].about)
+
+    def _draw_field(self, field: Field) -> None:
+        key, text = self._key(field.path), self.texts[field.path]
+        if field.suffixes:
+            st.file_uploader(
+                markdown_literal(field.title),
+                type=field.suffixes,
+                key=key,
+                help=markdown_literal(field.help),
+                on_change=partial(self._set, field.path, ""),
+            )
+            return
+        widget(field, key, text, partial(self._set, field.path))
+        if Arithmetic in field.types:
+            describe_arithmetic(field, key, text, partial(self._set, field.path))
+
+    def _start_from(self, preset: str | None) -> None:
+        # An uploader can be emptied only by giving it a new key.
+        st.session_state[_ROUND] = st.session_state.get(_ROUND, 0) + 1
+        self._write({_PRESET: preset} if preset else {})
+
+    def _set(self, path: str, text: str) -> None:
+        # All fields are written, because a quick second click arrives with the old address.
+        self.texts[path] = text
+        self._write(changed(self.cls, self.texts))
+
+    def _write(self, texts: dict[str, str]) -> None:
+        others = {name: text for name, text in st.query_params.items() if not self._owns(name)}
+        st.query_params.from_dict(others | {self.prefix + path: t for path, t in texts.items()})
+
+    def _key(self, name: str) -> str:
+        is_file = name in self.fields and self.fields[name].suffixes
+        ending = f".{st.session_state.get(_ROUND, 0)}" if is_file else ""
+        return f"{self.prefix}{self.cls.kind}.{name}{ending}"

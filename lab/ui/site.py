@@ -1,0 +1,79 @@
+"""The app's pages: their addresses, and what each is for."""
+
+from typing import NamedTuple
+
+
+class Entry(NamedTuple):
+    """A page as the menu and the home page offer it."""
+
+    address: str
+    title: str
+    icon: str
+    question: str
+
+    @property
+    def script(self) -> str:
+        """Its file, from the folder of `app.py`."""
+        return f"pages/{self.address}.py"
+
+
+PAGES = {  # by the kind of request that each runs
+    "conv_bn_fold": Entry(
+        "conv_bn_fold",
+        "Conv-BN fold",
+        ":material/merge:",
+        "Does folding a batch norm into its convolution, and quantising it, change the result?",
+    ),
+    "residual_block": Entry(
+        "residual_block",
+        "Residual block",
+        ":material/alt_route:",
+        "What does fusing a ResNet block do to its output and gradients?",
+    ),
+    "smooth_l1": Entry(
+        "smooth_l1",
+        "Smooth L1",
+        ":material/show_chart:",
+        "Do two frameworks mean the same loss, and does it survive half precision?",
+    ),
+    "export": Entry(
+        "export",
+        "Export",
+        ":material/account_tree:",
+        "Does an ONNX file compute what the model did, and if not, which node is wrong?",
+    ),
+    "training": Entry(
+        "training",
+        "Training",
+        ":material/trending_down:",
+        "Does a small error in each step vanish, or does it wreck the run?",
+    ),
+    "diff": Entry(
+        "your_tensors",
+        "Your tensors",
+        ":material/difference:",
+        "How do two dumps of tensors differ, and what does the error look like?",
+    ),
+    "formats": Entry(
+        "formats",
+        "Formats",
+        ":material/straighten:",
+        "Which number format holds this tensor, and what does an accumulator lose?",
+    ),
+    "sweep": Entry(
+        "sweep",
+        "Sweep",
+        ":material/grid_on:",
+        "Over many sizes, arithmetics and seeds, where does it break?",
+    ),
+}
+SAVED_RUN = Entry(
+    "open",
+    "Open",
+    ":material/folder_open:",
+    "Open a saved run or a request file, and run it again.",
+)
+
+from pathlib import Path  # noqa: E402
+
+PAGES = {k: p for k, p in PAGES.items() if (Path(__file__).parents[2] / p.script).exists()}
