@@ -8,7 +8,8 @@ from lab.ui.site import PAGES, SAVED_RUN
 
 def main() -> None:
     """Show the page that the address names."""
-    st.set_page_config(page_icon=":material/science:", layout="wide")
+    # A Material icon here would be fetched from the internet.
+    st.set_page_config(page_icon="🔬", layout="wide", initial_sidebar_state=290)
     st.html(stylesheet())
     home = st.Page("pages/home.py", title="Numerics Lab", default=True)
     others = [

@@ -15,25 +15,30 @@ st.markdown(
     "it matters in training. There is no tolerance to guess."
 )
 
-with st.grid(4):
-    for page in PAGES.values():
-        with st.container(border=True, gap="xxsmall", height="stretch"):
-            st.page_link(page.script, label=f"**{page.title}**", icon=page.icon, help="")
-            st.caption(page.question)
 
-lists = {"Tests from MindSpore and PaddlePaddle, reproduced": True, "More to try": False}
-for column, (title, upstream) in zip(st.columns((2, 3)), lists.items(), strict=True):
-    column.subheader(title, anchor=False)
-    links = column.container(gap=None)
+def link_examples(kind: str, upstream: bool) -> None:
+    """One click for each preset of a page."""
+    for name, preset in Request.kinds[kind].presets.items():
+        if preset.upstream == upstream:
+            st.page_link(
+                PAGES[kind].script,
+                label=markdown_literal(preset.title),
+                icon=PAGES[kind].icon if upstream else ":material/chevron_right:",
+                help=markdown_literal(preset.about),
+                query_params={"preset": name},
+            )
+
+
+with st.grid(4):
     for kind, page in PAGES.items():
-        for name, preset in Request.kinds[kind].presets.items():
-            if preset.upstream == upstream:
-                links.page_link(
-                    page.script,
-                    label=markdown_literal(preset.title),
-                    icon=page.icon,
-                    help=markdown_literal(preset.about),
-                    query_params={"preset": name},
-                )
+        with st.container(border=True, gap="xxsmall", height="stretch"):
+            st.page_link(page.script, label=f":primary[**{page.title}**]", icon=page.icon, help="")
+            st.caption(page.question)
+            link_examples(kind, upstream=False)
+
+st.subheader("Tests from MindSpore and PaddlePaddle, reproduced", anchor=False)
+with st.grid(4, gap="xxsmall"):
+    for kind in PAGES:
+        link_examples(kind, upstream=True)
 
 warm_up("conv_bn_fold")

@@ -156,7 +156,8 @@ def _frame(titles: list[str], tensor: TensorDiff, plane: Plane) -> go.Figure:
     names = axis_names(tensor)
     down, across = plane.pair([f"{plotly_literal(names[a])} (index)" for a in plane.axes], "")
     rows, columns = plane.pair([tensor.shape[axis] for axis in plane.axes], 1)
-    figure = panels.panel_figure(titles, across, down, height=205 if rows > 1 else 90)
+    height = 260 if len(titles) <= 2 else 205
+    figure = panels.panel_figure(titles, across, down, height=height if rows > 1 else 110)
     figure.update_xaxes(range=(-0.5, columns - 0.5), **_index_ticks(columns))
     figure.update_yaxes(range=(rows - 0.5, -0.5), **_index_ticks(rows))
     return figure.update_layout(margin_t=38)
@@ -211,7 +212,13 @@ def _add_worst(
 def _add_markers(figure: go.Figure, name: str, **trace: Any) -> None:
     first = not any(other.name == name for other in figure.data)
     figure.add_scatter(
-        mode="markers", name=name, legendgroup=name, showlegend=first, hoverinfo="text", **trace
+        mode="markers",
+        name=name,
+        legendgroup=name,
+        showlegend=first,
+        hoverinfo="text",
+        cliponaxis=False,
+        **trace,
     )
 
 

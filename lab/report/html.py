@@ -52,6 +52,7 @@ def html_report(results: Sequence[Result]) -> str:
             overview=overview(results),
             plotly=get_plotlyjs() if any(isinstance(b, Picture) for b in blocks) else "",
             config=style.CONFIG,
+            file_name=reproduce.file_name,
         )
     )
 

@@ -40,11 +40,19 @@ def panel_figure(titles: Sequence[str], x_label: str, y_label: str, height: int)
                 "showticklabels": labelled,
                 "showgrid": False,
                 "zeroline": False,
+                "ticks": "",
+                "title_standoff": 4,
             }
         place = {"x": left, "y": top, "xanchor": "left", "yanchor": "bottom"}
-        paper = {"xref": "paper", "yref": "paper", "showarrow": False, "align": "left"}
+        paper = {
+            "xref": "paper",
+            "yref": "paper",
+            "showarrow": False,
+            "align": "left",
+            "font_size": 12,
+        }
         layout["annotations"].append({"text": title, **place, **paper})
-    return figure.update_layout(layout, legend={"yref": "container", "y": 0})
+    return figure.update_layout(layout, legend={"yref": "container", "y": 0, "tracegroupgap": 0})
 
 
 def panel_axes(position: int) -> dict[str, str]:
@@ -79,10 +87,18 @@ def colour_axis(
     ticks: dict[Any, str] | None = None,
 ) -> dict[str, Any]:
     """The one scale that all panels share, and its bar."""
-    bar = {"title": {"text": title, "side": "right"}, "thickness": 12, "outlinewidth": 0}
+    bar: dict[str, Any] = {
+        "thickness": 12,
+        "len": 1,
+        "outlinewidth": 0,
+        "xpad": 0,
+        "ypad": 0,
+        "tickfont_size": 11,
+    }
+    bar |= {"title": {"text": title, "side": "right", "font_size": 12}}
     if ticks:
         bar |= {"tickvals": list(ticks), "ticktext": list(ticks.values())}
-    return {"colorscale": scale, "cmin": low, "cmax": high, "colorbar": bar | {"ypad": 0}}
+    return {"colorscale": scale, "cmin": low, "cmax": high, "colorbar": bar}
 
 
 def add_not_finite(figure: go.Figure, cells: NDArray[np.bool_], **place: Any) -> None:

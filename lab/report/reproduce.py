@@ -1,6 +1,6 @@
 """A Result's request as settings to read, as a request file and as Python."""
 
-import pprint
+import json
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -20,8 +20,20 @@ def configuration(request: Mapping[str, Any]) -> dict[str, str]:
 
 
 def as_file(request: Mapping[str, Any]) -> str:
-    """TOML with every setting, so that it means the same after a default changes."""
-    return tomli_w.dumps(_without_none(request))
+    """Every setting, so that the file means the same after a default changes.
+
+    It is TOML, unless a setting is None against its default, which only JSON can say.
+    """
+    written = _without_none(request)
+    with suppress(LabError):
+        if Request.from_dict(written) != Request.from_dict(request):
+            return json.dumps(request, indent=2) + "\n"
+    return tomli_w.dumps(written)
+
+
+def file_name(text: str) -> str:
+    """What to call the file that `as_file` gave."""
+    return "request.json" if text.startswith("{") else "request.toml"
 
 
 def as_python(request: Mapping[str, Any]) -> str:
@@ -29,7 +41,7 @@ def as_python(request: Mapping[str, Any]) -> str:
     cls = Request.kinds.get(str(request.get("kind")))
     defaults = cls().model_dump(mode="json") if cls else {}
     lines = [
-        f"    {name!r}: {pprint.pformat(value, width=200, sort_dicts=False)},\n"
+        f"    {name!r}: {value!r},\n"
         for name, value in request.items()
         if name not in defaults or value != defaults[name]
     ]
@@ -43,7 +55,6 @@ def _plain(value: Any) -> str:
 
 
 def _without_none(value: Any) -> Any:
-    """TOML has no null. A setting that is left out takes its default, which is then None."""
     if isinstance(value, Mapping):
         return {name: _without_none(item) for name, item in value.items() if item is not None}
     return list(map(_without_none, value)) if isinstance(value, list | tuple) else value

@@ -54,16 +54,17 @@ def blank_figure(height: int) -> go.Figure:
         "zerolinecolor": FAINT,
         "automargin": True,
         "exponentformat": "e",
-        "title": {"standoff": 6},
+        "tickfont": {"size": 11},
+        "title": {"standoff": 4, "font": {"size": 12}},
     }
     return go.Figure(
         layout={
             "template": {"layout": {"xaxis": axis, "yaxis": axis}},
             "height": height,
-            "margin": {"l": 8, "r": 8, "t": 28, "b": 8},
+            "margin": {"l": 8, "r": 8, "t": 28, "b": 8, "pad": 0},
             "paper_bgcolor": "rgba(0,0,0,0)",
             "plot_bgcolor": "rgba(0,0,0,0)",
-            "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"},
+            "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "font_size": 12},
             "modebar": {"bgcolor": "rgba(0,0,0,0)", "color": GREY, "activecolor": GREY},
             "hoverlabel": {"namelength": -1},
         }

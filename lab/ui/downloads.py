@@ -1,5 +1,6 @@
 """What a Result can be taken away as. Each file is made only when its button is clicked."""
 
+import mimetypes
 import re
 from collections.abc import Callable
 from functools import partial
@@ -17,26 +18,35 @@ from lab.results.saved import SUFFIX
 _OTHER_REPORTS = {".md": "Markdown summary", ".json": "JSON", ".csv": "CSV"}
 
 
+def download(label: str, name: str, data: Callable[[], str | bytes], key: str, **look: Any) -> None:
+    """A button that gives the file with this name."""
+    st.download_button(
+        markdown_literal(label),
+        data,
+        name,
+        mimetypes.guess_type(name)[0],
+        key=f"{key}.{label}.{name}",
+        on_click="ignore",
+        icon=":material/download:",
+        **look,
+    )
+
+
 def show_downloads(result: Result, key: str) -> None:
-    """A button for the report and the run's first file, and a menu of the rest."""
+    """A button for the run's first file and for the report, and a menu of the rest."""
     stem = re.sub(r"\W+", "-", result.title.lower()).strip("-") or "result"
-
-    def button(label: str, name: str, data: Callable[[], str | bytes], **look: Any) -> None:
-        look = {"icon": ":material/download:", "on_click": "ignore", **look}
-        st.download_button(markdown_literal(label), data, name, key=f"{key}.{label}", **look)
-
-    files = list(result.files)
-    for name in files[:1]:
-        button(name, name, partial(result.files.__getitem__, name))
+    files = [(name, name, partial(result.files.get, name, b"")) for name in result.files]
+    for file in files[:1]:
+        download(*file, key)
     about = "One HTML file that opens offline, with the answer, evidence and request."
-    button("Report", f"{stem}.html", partial(render, result, ".html"), mime="text/html", help=about)
+    download("Report", f"{stem}.html", partial(render, result, ".html"), key, help=about)
     with st.popover("Save as"):
         run = partial(_saved_run, result)
-        button("Saved run, to open again", stem + SUFFIX, run, type="tertiary")
+        download("Saved run, to open again", stem + SUFFIX, run, key, type="tertiary")
         for suffix, label in _OTHER_REPORTS.items():
-            button(label, stem + suffix, partial(render, result, suffix), type="tertiary")
-        for name in files[1:]:
-            button(name, name, partial(result.files.__getitem__, name), type="tertiary")
+            download(label, stem + suffix, partial(render, result, suffix), key, type="tertiary")
+        for file in files[1:]:
+            download(*file, key, type="tertiary")
 
 
 def _saved_run(result: Result) -> bytes:

@@ -9,6 +9,7 @@ from lab.report.sections import Exhibits, Section, Tensors, opening, sections
 from lab.report.tables import candidate_table, tensor_table
 from lab.report.text import markdown_literal
 from lab.results import Curves, Exhibit, Network, Result, Table, Verdict
+from lab.ui.downloads import download
 from lab.ui.heatmaps import show_heatmaps
 from lab.ui.notices import show_help
 from lab.ui.tables import show_table
@@ -119,18 +120,13 @@ def _reproduce(result: Result, key: str) -> None:
     if result.request is None:
         return
     text = reproduce.as_file(result.request)
+    name = reproduce.file_name(text)
     file, python = st.columns(2, gap="medium")
     with file:
-        st.markdown("**As a request file**: `numerics-lab run request.toml`")
-        st.download_button(
-            "request.toml",
-            text,
-            "request.toml",
-            key=f"{key}.request",
-            on_click="ignore",
-            icon=":material/download:",
-        )
-        st.code(text, "toml", wrap_lines=True)
+        with st.container(horizontal=True, vertical_alignment="center"):
+            st.markdown(f"**As a file**, for `numerics-lab run {name}`")
+            download(name, name, lambda: text, key, type="tertiary")
+        st.code(text, name.partition(".")[2], wrap_lines=True)
     with python:
         st.markdown("**As Python**, with the same numbers")
         st.code(reproduce.as_python(result.request), wrap_lines=True)

@@ -18,6 +18,7 @@ from lab.ui.widgets import widget
 
 _R = TypeVar("_R", bound=Request)
 _PRESET = "preset"
+_FOLDER = "/"  # among a field's suffixes
 _ROUND = "examples chosen"
 
 
@@ -50,7 +51,10 @@ class _Form(Generic[_R]):
         start = cls(**cls.presets[self.preset].fields) if self.preset in cls.presets else cls()
         known = {path: text for path, text in self.given.items() if path in self.fields}
         self.texts = to_texts(start) | known
-        self.files = self._uploaded()
+        keys = {f.path: self._upload_key(f) for f in self.fields.values() if f.suffixes}
+        self.files = {
+            path: file for path, key in keys.items() if (file := st.session_state.get(key))
+        }
 
     def draw(self) -> _R:
         last_valid = self._key("last valid")
@@ -58,7 +62,9 @@ class _Form(Generic[_R]):
             request = self._request()
         except LabError:
             # The field to mend must be in view, and the others should stay where they were.
-            self._draw(st.session_state.get(last_valid, self.cls()), also=self.given | self.files)
+            self._draw(
+                st.session_state.get(last_valid, self.cls()), also={*self.given, *self.files}
+            )
             raise
         st.session_state[last_valid] = request
         self._draw(request, also=self.files)
@@ -70,11 +76,6 @@ class _Form(Generic[_R]):
         nested_here = any(path.startswith(head + dot) for path in self.fields)
         mine = name.startswith(self.prefix) and (nested_here or not dot)
         return mine and not name.startswith("utm_")
-
-    def _uploaded(self) -> dict[str, str]:
-        paths = [path for path, field in self.fields.items() if field.suffixes]
-        files = {path: file for path in paths if (file := st.session_state.get(self._key(path)))}
-        return uploads.stage(files) if paths else {}
 
     def _request(self) -> _R:
         if self.preset and self.preset not in self.cls.presets:
@@ -89,22 +90,31 @@ class _Form(Generic[_R]):
                     f"{path}: upload {text!r} under “{field.title}”. A page opens only files "
                     "that you upload."
                 )
-        return self.cls(**to_values(self.cls, self.texts | self.files))
+        has_uploaders = any(field.suffixes for field in self.fields.values())
+        names = uploads.stage(self.files) if has_uploaders else {}
+        return self.cls(**to_values(self.cls, self.texts | names))
 
     def _draw(self, request: _R, also: Collection[str]) -> None:
         self._draw_presets()
-        groups: dict[str, list[Field]] = {"": []}
+        groups: dict[str, list[Field]] = {}
         for path, field in self.fields.items():
             head = path.partition(".")[0]
             applies = request.applies(head) and request.applies(path)
             if head not in self.skip and (applies or path in also):
                 groups.setdefault(field.group, []).append(field)
-        for group, fields in groups.items():
+        for group in sorted(groups, key=lambda group: self._generality(groups[group])):
+            fields = groups[group]
             awaited = any(field.suffixes and self.given.get(field.path) for field in fields)
             key = self._key(f"[{group}]")
             with st.expander(group, awaited, key=key) if group else st.container():
                 for field in fields:
                     self._draw_field(field)
+
+    def _generality(self, fields: list[Field]) -> int:
+        """Common fields come first, then the request's own groups, then those it inherits."""
+        head = fields[0].path.partition(".")[0]
+        owners = [base for base in self.cls.__mro__ if head in getattr(base, "model_fields", ())]
+        return len(owners) if fields[0].group else 0
 
     def _draw_presets(self) -> None:
         titles = {"": "Default"} | {name: p.title for name, p in self.cls.presets.items()}
@@ -126,17 +136,31 @@ class _Form(Generic[_R]):
     def _draw_field(self, field: Field) -> None:
         key, text = self._key(field.path), self.texts[field.path]
         if field.suffixes:
-            st.file_uploader(
-                markdown_literal(field.title),
-                type=field.suffixes,
-                key=key,
-                help=markdown_literal(field.help),
-                on_change=partial(self._set, field.path, ""),
-            )
+            self._draw_uploader(field)
             return
         widget(field, key, text, partial(self._set, field.path))
         if Arithmetic in field.types:
             describe_arithmetic(field, key, text, partial(self._set, field.path))
+
+    def _draw_uploader(self, field: Field) -> None:
+        is_folder = self._takes_folder(field)
+        st.file_uploader(  # type: ignore[call-overload]
+            markdown_literal(field.title),
+            type=None if is_folder else [suffix for suffix in field.suffixes if suffix != _FOLDER],
+            accept_multiple_files="directory" if is_folder else False,
+            key=self._upload_key(field),
+            help=markdown_literal(field.help),
+            on_change=partial(self._set, field.path, ""),
+        )
+        if _FOLDER in field.suffixes:
+            st.toggle("A whole folder", key=self._key(f"{field.path} is a folder"))
+
+    def _takes_folder(self, field: Field) -> bool:
+        return bool(st.session_state.get(self._key(f"{field.path} is a folder")))
+
+    def _upload_key(self, field: Field) -> str:
+        turn = st.session_state.get(_ROUND, 0)
+        return self._key(f"{field.path} upload {turn} {self._takes_folder(field)}")
 
     def _start_from(self, preset: str | None) -> None:
         # An uploader can be emptied only by giving it a new key.
@@ -153,6 +177,4 @@ class _Form(Generic[_R]):
         st.query_params.from_dict(others | {self.prefix + path: t for path, t in texts.items()})
 
     def _key(self, name: str) -> str:
-        is_file = name in self.fields and self.fields[name].suffixes
-        ending = f".{st.session_state.get(_ROUND, 0)}" if is_file else ""
-        return f"{self.prefix}{self.cls.kind}.{name}{ending}"
+        return f"{self.prefix}{self.cls.kind}.{name}"

@@ -36,6 +36,7 @@ def warm_up(kind: str) -> None:
 
 def run(request: Request) -> Result | None:
     """The result. After a stop it is what the run had kept, and after a failure there is none."""
+    request.with_files(uploads.require_uploaded)
     seat, status = _seat(), st.empty()
     job = seat.take(Job(request, uploads.folder()))
     if not job.finished.wait(_POLL):

@@ -6,6 +6,7 @@ from lab.report import markup
 from lab.report.tables import GLOSSARY, table_csv
 from lab.report.text import markdown_literal, number
 from lab.results import Result, Table
+from lab.ui.downloads import download
 from lab.ui.notices import show_help
 
 _SHORT = 30  # rows; a longer table gets a grid that sorts and searches
@@ -16,16 +17,7 @@ def show_table(table: Table, result: Result, key: str) -> None:
     with st.container(gap="xsmall"):
         with st.container(horizontal=True, vertical_alignment="center"):
             st.markdown(f"**{markdown_literal(table.title)}**", width="content")
-            st.download_button(
-                "CSV",
-                lambda: table_csv(table),
-                f"{table.name}.csv",
-                "text/csv",
-                key=f"{key}.{table.name}.csv",
-                on_click="ignore",
-                type="tertiary",
-                icon=":material/download:",
-            )
+            download("CSV", f"{table.name}.csv", lambda: table_csv(table), key, type="tertiary")
         if len(table.rows) <= _SHORT:
             st.html(markup.table(table, result))
         else:

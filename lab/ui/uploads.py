@@ -9,32 +9,37 @@ from typing import NamedTuple
 import streamlit as st
 from streamlit.typing import UploadedFile
 
+from lab.errors import LabError
+
 _STATE = "uploads"
+
+Upload = UploadedFile | list[UploadedFile]  # a list is a folder
 
 
 class Staged(NamedTuple):
-    """A folder that is deleted when its session and its jobs are gone, and the files in it."""
+    """A folder that is deleted when its session and its jobs are gone, and what is in it."""
 
     folder: TemporaryDirectory[str]
     names: dict[str, str]  # by the field that each fills
-    ids: dict[str, str]
+    ids: dict[str, list[str]]
 
 
-def stage(files: Mapping[str, UploadedFile]) -> dict[str, str]:
+def stage(uploads: Mapping[str, Upload]) -> dict[str, str]:
     """Make these the session's files, and give the name that each has in their folder."""
-    ids = {field: file.file_id for field, file in files.items()}
-    staged = st.session_state.get(_STATE)
-    if not files:
+    if not uploads:
         st.session_state.pop(_STATE, None)
         return {}
+    ids = {field: [file.file_id for file in _files(upload)] for field, upload in uploads.items()}
+    staged: Staged | None = st.session_state.get(_STATE)
     if staged is None or staged.ids != ids:
         staged = Staged(TemporaryDirectory(prefix="numerics-lab-"), {}, ids)
-        for field, file in files.items():
-            name = re.sub(r"[/\\\0]|^[.~]", "_", file.name)[-60:]
+        for field, upload in uploads.items():
+            name = _parts(_files(upload)[0])[0]
             if name.casefold() in map(str.casefold, staged.names.values()):
                 name = f"{field}-{name}"
-            Path(staged.folder.name, name).write_bytes(file.getbuffer())
             staged.names[field] = name
+            for file in _files(upload):
+                _write(Path(staged.folder.name, name, *_parts(file)[1:]), file)
         st.session_state[_STATE] = staged
     return dict(staged.names)
 
@@ -43,3 +48,30 @@ def folder() -> TemporaryDirectory[str] | None:
     """Where the session's files are, if it has any."""
     staged: Staged | None = st.session_state.get(_STATE)
     return staged.folder if staged else None
+
+
+def require_uploaded(name: str) -> str:
+    """Refuse a path that is not one of the session's uploads."""
+    staged: Staged | None = st.session_state.get(_STATE)
+    if staged is None or name not in staged.names.values():
+        raise LabError(f"{name!r} is not one of your uploads, and a page opens no other file.")
+    return name
+
+
+def _files(upload: Upload) -> list[UploadedFile]:
+    return upload if isinstance(upload, list) else [upload]
+
+
+def _parts(file: UploadedFile) -> list[str]:
+    """The steps of the path that the browser gave, none of which leads out of the folder."""
+    return [re.sub(r"[\\\0:]|^~|^\.{0,2}$", "_", part) for part in file.name.split("/")]
+
+
+def _write(path: Path, file: UploadedFile) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(file.getbuffer())
+    except OSError as error:
+        raise LabError(
+            f"The server cannot keep {file.name!r}: {error.strerror}. Remove it from the page."
+        ) from None

@@ -10,7 +10,7 @@ from lab.report.text import markdown_literal
 from lab.requests import ARITHMETICS, EVIDENCE, Arithmetic
 from lab.ui.fields import Field
 
-_DEFAULT = "default"
+_UNSET = "not set"
 
 
 class _Widget(NamedTuple):
@@ -51,7 +51,7 @@ def _help(field: Field) -> str:
 def _choose(field: Field, text: str) -> _Widget:
     if field.options:
         return _several_choices(field, text) if field.several else _one_choice(field, text)
-    placeholder = {"placeholder": _DEFAULT if field.optional else None}
+    placeholder = {"placeholder": _UNSET if field.optional else None}
     if field.types == {bool} and not field.optional and text in ("true", "false"):
         return _Widget(st.checkbox, text == "true", field.to_text, {})
     if field.types == {int} and not field.several and re.fullmatch(r"(-?\d{1,15})?", text):
@@ -88,7 +88,7 @@ def _label(field: Field, text: str) -> str:
         return f"{value.get('name', 'custom')} · user"
     if text in ARITHMETICS and _offers_arithmetics(field):
         return graded(text)
-    return text or _DEFAULT
+    return text or _UNSET
 
 
 def _offers_arithmetics(field: Field) -> bool:
