@@ -10,6 +10,7 @@ from lab.errors import LabError
 
 if TYPE_CHECKING:
     from lab import optim
+    from lab.experiments.diff import diff
     from lab.formats import round_to
     from lab.jobs.entry import run
     from lab.requests import Arithmetic, MatrixUnit
@@ -20,6 +21,7 @@ __version__ = "0.1.0"
 
 _SUBMODULES = ("optim",)
 _HOMES = {
+    "diff": "lab.experiments.diff",
     "load": "lab.results.saved",
     "run": "lab.jobs.entry",
     "Arithmetic": "lab.requests",
@@ -35,6 +37,7 @@ __all__ = [
     "MatrixUnit",
     "Result",
     "Verdict",
+    "diff",
     "load",
     "optim",
     "round_to",

@@ -17,7 +17,7 @@ _SLIPS = {
     r"[=:]\s*[+-]?\d+,\d": "Write decimals with a point, and a list in square brackets.",
     r"\[.*;.*\]": "Separate a list's items with commas.",
     r'"[^"]*\\[^"]*"': "Write a path with / between its folders.",
-    r"\b(True|False|TRUE|FALSE|None)\b": "Write true and false in small letters, and leave out what has no value.",
+    r"\b(True|False|TRUE|FALSE)\b": "Write true or false in small letters.",
     r"[=:]\s*[+-]?\.\d": "Write a 0 before the decimal point.",
     r"=\s*\[?\s*[A-Za-z]": "Put text in double quotes.",
     r"^[^=:\[\]{}]*$": "Remove the line, or in TOML begin it with #.",

@@ -5,9 +5,11 @@ from lab.requests.base import Preset, Request, Settings, setting
 from lab.requests.catalogue import ARITHMETICS, get_arithmetic
 from lab.requests.comparison import Comparison
 from lab.requests.conv_bn_fold import ConvBnFold
+from lab.requests.diff import Diff
 from lab.requests.quantiser import Quantiser
 from lab.requests.residual_block import ResidualBlock
 from lab.requests.smooth_l1 import SmoothL1
+from lab.requests.training import Training
 
 __all__ = [
     "ARITHMETICS",
@@ -15,6 +17,7 @@ __all__ = [
     "Arithmetic",
     "Comparison",
     "ConvBnFold",
+    "Diff",
     "MatrixUnit",
     "Preset",
     "Quantiser",
@@ -22,6 +25,7 @@ __all__ = [
     "ResidualBlock",
     "Settings",
     "SmoothL1",
+    "Training",
     "get_arithmetic",
     "setting",
 ]

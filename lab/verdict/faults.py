@@ -1,15 +1,19 @@
 """Where two arrays differ, as samples small enough to try many patterns on."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lab.results import Tolerance
 from lab.results.chunks import chunks
 
 Array = NDArray[Any]
 Index = tuple[Array, ...]
+Allowed = Array | float | Tolerance
+"""The error that rounding excuses: for each element, for all, or by the expected value."""
 
 NEARLY_ALL = 0.95  # a pattern must cover this share of the wrong elements
 _SAMPLE = 8192
@@ -19,14 +23,13 @@ _SAMPLE = 8192
 class Sample:
     """Some elements of both arrays, in float64."""
 
-    flat: Array
     index: Index
     actual: Array
     expected: Array
     allowed: Array
 
     def __len__(self) -> int:
-        return self.flat.size
+        return self.actual.size
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,12 +59,20 @@ def differs(actual: Array, expected: Array, allowed: Array | float) -> Array:
     return wrong
 
 
-def find_faults(actual: Array, expected: Array, allowed: Array | float) -> Faults:
+def sample_index(shape: tuple[int, ...]) -> Index:
+    """A few thousand places in random order, the same each time."""
+    size = math.prod(shape)
+    flat = np.random.default_rng(0).choice(size, min(size, _SAMPLE), replace=False)
+    return np.unravel_index(flat, shape)
+
+
+def find_faults(actual: Array, expected: Array, allowed: Allowed) -> Faults:
     """Look at every element once. The same arrays always give the same samples."""
+    fixed, rtol = (allowed.atol, allowed.rtol) if isinstance(allowed, Tolerance) else (allowed, 0)
     random = np.random.default_rng(0)
     kept, count, share = np.empty(0, np.int64), 0, 1.0
-    for start, parts in chunks(actual, expected, allowed):
-        found = start + np.flatnonzero(differs(*parts))
+    for start, (a, e, limit) in chunks(actual, expected, fixed):
+        found = start + np.flatnonzero(differs(a, e, limit + rtol * np.abs(e) if rtol else limit))
         count += found.size
         if share < 1:
             found = random.choice(found, random.binomial(found.size, share), replace=False)
@@ -69,11 +80,12 @@ def find_faults(actual: Array, expected: Array, allowed: Array | float) -> Fault
         while kept.size > _SAMPLE:
             kept, share = kept[random.random(kept.size) < 0.5], share / 2
 
-    def sample(flat: Array) -> Sample:
-        index = np.unravel_index(flat, actual.shape)
-        arrays = (actual, expected, np.broadcast_to(allowed, actual.shape))
-        return Sample(flat, index, *(array[index].astype(np.float64) for array in arrays))
+    def sample(index: Index) -> Sample:
+        arrays = (actual, expected, np.broadcast_to(fixed, actual.shape))
+        a, e, limit = (array[index].astype(np.float64) for array in arrays)
+        return Sample(index, a, e, limit + rtol * np.nan_to_num(np.abs(e)))
 
-    anywhere = sample(random.choice(actual.size, min(actual.size, _SAMPLE), replace=False))
-    finite = anywhere.flat[np.isfinite(anywhere.actual - anywhere.expected)]
-    return Faults(actual, expected, count, sample(random.permutation(kept)), sample(finite))
+    wrong = sample(np.unravel_index(random.permutation(kept), actual.shape))
+    anywhere = sample(sample_index(actual.shape))
+    finite = np.isfinite(anywhere.actual - anywhere.expected)
+    return Faults(actual, expected, count, wrong, sample(tuple(i[finite] for i in anywhere.index)))

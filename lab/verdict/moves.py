@@ -6,8 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from lab.results import Cause
-from lab.verdict.faults import NEARLY_ALL, Array, Faults, Index, Sample, differs
+from lab.results import Cause, Tolerance
+from lab.verdict.faults import NEARLY_ALL, Array, Faults, Index, Sample, differs, sample_index
 
 Move = Callable[[Index], Array]
 """Gives the expected values that a move would bring to some places, and NaN where it has none."""
@@ -24,17 +24,18 @@ def find_moves(faults: Faults) -> Iterator[Cause]:
             yield Cause(name=name, text=text, fit=fit, estimate=estimate)
 
 
-def find_axis_order(actual: Array, expected: Array, allowed: float) -> Cause | None:
+def find_axis_order(actual: Array, expected: Array, limit: Tolerance) -> Cause | None:
     """For arrays of different shapes, the transposition that makes them agree."""
     if actual.ndim != expected.ndim or not actual.size:
         return None
-    flat = np.random.default_rng(0).choice(actual.size, min(actual.size, 4096), replace=False)
-    index = np.unravel_index(flat, actual.shape)
+    index = sample_index(actual.shape)
     for order in _orders(actual.ndim):
         if (moved := expected.transpose(order)).shape == actual.shape:
-            values = (array[index].astype(np.float64) for array in (actual, moved))
-            if (fit := 1 - differs(*values, allowed).mean()) >= NEARLY_ALL:
-                return Cause(name="transposition", text=_describe(order), fit=fit)
+            a, e = (array[index].astype(np.float64) for array in (actual, moved))
+            allowed = limit.atol + limit.rtol * np.nan_to_num(np.abs(e))
+            if (fit := 1 - differs(a, e, allowed).mean()) >= NEARLY_ALL:
+                text = f"{_describe(order)}, and the values agree once that is undone"
+                return Cause(name="transposition", text=text, fit=fit)
     return None
 
 

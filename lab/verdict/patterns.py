@@ -7,17 +7,16 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from lab.results import Cause
-from lab.verdict.faults import NEARLY_ALL, Array, Faults, Sample, differs, find_faults
+from lab.verdict.faults import NEARLY_ALL, Allowed, Array, Faults, Sample, differs, find_faults
 from lab.verdict.moves import find_moves
 
 _CHANCE = 1e-3  # what scattered errors would form more often than this is no pattern
 
 
-def find_patterns(actual: Array, expected: Array, allowed: Array | float) -> list[Cause]:
+def find_patterns(actual: Array, expected: Array, allowed: Allowed) -> list[Cause]:
     """The patterns in the error, the most telling first.
 
-    `allowed` is the error that rounding excuses, for each element or for all. A factor, an offset
-    or a bias is found even where every element is within it.
+    A factor, an offset or a bias is found even where every element is within what is `allowed`.
     """
     if actual.shape != expected.shape or not actual.size:
         return []

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from lab.results import Tolerance
 from lab.verdict.moves import find_axis_order
 from lab.verdict.patterns import find_patterns
 
@@ -79,6 +80,6 @@ def test_equal_scalar_and_empty_arrays_have_no_pattern():
 def test_an_axis_order_is_named_only_if_the_values_agree():
     expected = np.random.default_rng(0).normal(size=(2, 3, 5, 5))
     moved = expected.transpose(0, 2, 3, 1)
-    assert "NHWC where NCHW" in find_axis_order(moved, expected, 1e-6).text
-    assert "NCHW where NHWC" in find_axis_order(expected, moved, 1e-6).text
-    assert find_axis_order(moved + 1, expected, 1e-6) is None
+    assert "NHWC where NCHW" in find_axis_order(moved, expected, Tolerance(atol=1e-6)).text
+    assert "NCHW where NHWC" in find_axis_order(expected, moved, Tolerance(atol=1e-6)).text
+    assert find_axis_order(moved + 1, expected, Tolerance(atol=1e-6)) is None
