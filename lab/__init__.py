@@ -10,9 +10,10 @@ from lab.errors import LabError
 
 if TYPE_CHECKING:
     from lab import optim
+    from lab.arithmetic.matmul import matmul
     from lab.experiments.diff import diff
     from lab.formats import round_to
-    from lab.jobs.entry import run
+    from lab.jobs.entry import run, sweep
     from lab.requests import Arithmetic, MatrixUnit
     from lab.results import Result, Verdict
     from lab.results.saved import load
@@ -21,6 +22,8 @@ __version__ = "0.1.0"
 
 _SUBMODULES = ("optim",)
 _HOMES = {
+    "matmul": "lab.arithmetic.matmul",
+    "sweep": "lab.jobs.entry",
     "diff": "lab.experiments.diff",
     "load": "lab.results.saved",
     "run": "lab.jobs.entry",
@@ -39,9 +42,11 @@ __all__ = [
     "Verdict",
     "diff",
     "load",
+    "matmul",
     "optim",
     "round_to",
     "run",
+    "sweep",
 ]
 
 

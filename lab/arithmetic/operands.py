@@ -28,6 +28,7 @@ class Operand(NamedTuple):
     codes: Tensor
     step: float = 1.0
     sizes: Tensor | None = None  # under block scales: values with the exponents that a unit sees
+    unsigned: bool = False
 
     def decode(self) -> Tensor:
         if self.step == 1:

@@ -14,13 +14,15 @@ from lab.formats.lanes import (
     convert,
     copysign,
     floor,
+    fma,
     full,
     inline,
     kernel,
     load,
+    load_some,
     magnitude,
     rint,
-    store,
+    store_some,
     trunc,
     where,
 )
@@ -44,9 +46,20 @@ def two_over(power: Lanes) -> Lanes:
 
 
 @inline
+def round_nearest(x: Lanes, least: float, shift: float) -> Lanes:
+    """A short cut for finite values that cannot overflow. Zeros come out positive.
+
+    `shift` is 1.5 times 2^(the bits to drop). Adding that many binades pushes those bits off the
+    end of x, so that the processor's own rounding does the work.
+    """
+    power = max(binade(x), least)
+    return fma(power, -shift, fma(power, shift, x))
+
+
+@inline
 def _uniform(like: Lanes, first: int, key: int) -> Lanes:
     """24 random bits in (0, 1] that depend only on each element's position and the key."""
-    state = (load(_LANE_NUMBERS, 0) + first) * 0x9E3779B1 + key
+    state = (load(_LANE_NUMBERS, (0,)) + first) * 0x9E3779B1 + key
     state = (state ^ (state >> 16)) * 0x7FEB352D
     state = (state ^ (state >> 15) ^ (key >> 32)) * 0x846CA68B
     return convert(as_signed(state >> 8) + 1, like) * 2.0**-24
@@ -92,13 +105,7 @@ def round_run(
 ) -> None:
     """Round a contiguous run of values, which begins at position `first` of its tensor."""
     fields = read_grid(grid)
-    whole = values.size - values.size % WIDTH
-    for start in range(0, whole, WIDTH):
-        store(out, start, round_lanes(load(values, start), fields, mode, first + start, key))
-    if whole < values.size:
-        tail = np.zeros(WIDTH, values.dtype)
-        for i in range(whole, values.size):
-            tail[i - whole] = values[i]
-        store(tail, 0, round_lanes(load(tail, 0), fields, mode, first + whole, key))
-        for i in range(whole, values.size):
-            out[i] = tail[i - whole]
+    for start in range(0, values.size, WIDTH):
+        x = load_some(values, (start,), values.size - start)
+        rounded = round_lanes(x, fields, mode, first + start, key)
+        store_some(out, (start,), values.size - start, rounded)

@@ -122,8 +122,8 @@ for _symbol, _function in {
     _define_operator(_function, _comparison(_symbol), _Type(types.boolean))
 
 
-def _call(builder: Any, name: str, lanes: _Type, *values: Any) -> Any:
-    signature = ir.FunctionType(values[0].type, [value.type for value in values])
+def _call(builder: Any, name: str, lanes: _Type, *values: Any, result: Any = None) -> Any:
+    signature = ir.FunctionType(result or values[0].type, [value.type for value in values])
     full_name = f"llvm.{name}.v{WIDTH}f{lanes.dtype.bitwidth}"
     return builder.call(
         cgutils.get_or_insert_function(builder.module, signature, full_name), values
@@ -204,34 +204,100 @@ def _reinterpretation(family: str) -> Any:
     return intrinsic(typer)
 
 
-def _pointer(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-    array = signature.args[0]
-    view = context.make_array(array)(context, builder, values[0])
-    start = context.cast(builder, values[1], signature.args[1], types.intp)
-    vector = context.get_value_type(_Type(array.dtype))
-    return builder.bitcast(builder.gep(view.data, [start]), vector.as_pointer())
-
-
-def _load(_: Any, array: Any, start: Any) -> Any:
-    """`array.flat[start : start + WIDTH]` of a contiguous array. Bounds are not checked."""
+def _exponent(_: Any, x: Any) -> Any:
+    """The exponent field without its bias, as integers of the same width."""
+    lanes = _Type(getattr(types, f"int{x.dtype.bitwidth}"))
+    shift, bias = {32: (23, 127), 64: (52, 1023)}[x.dtype.bitwidth]
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load(_pointer(context, builder, signature, values), align=1)
+        vector = context.get_value_type(lanes)
+        bits = builder.bitcast(_call(builder, "fabs", x, *values), vector)
+        return builder.sub(builder.lshr(bits, vector([shift] * WIDTH)), vector([bias] * WIDTH))
 
-    return _Type(array.dtype)(array, start), lower
+    return lanes(x), lower
 
 
-def _store(_: Any, array: Any, start: Any, x: Any) -> Any:
+def _any_lane(_: Any, condition: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return cgutils.is_not_null(builder, builder.bitcast(values[0], ir.IntType(WIDTH)))
+
+    return types.boolean(condition), lower
+
+
+def _greatest(_: Any, x: Any) -> Any:
+    """The largest lane that is not NaN."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _call(builder, "vector.reduce.fmax", x, *values, result=values[0].type.element)
+
+    return x.dtype(x), lower
+
+
+def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    array, index = signature.args[:2]
+    view = context.make_array(array)(context, builder, values[0])
+    pairs = zip(cgutils.unpack_tuple(builder, values[1]), index, strict=True)
+    indices = [context.cast(builder, value, given, types.intp) for value, given in pairs]
+    pointer = cgutils.get_item_pointer(context, builder, array, view, indices)
+    return builder.bitcast(pointer, context.get_value_type(_Type(array.dtype)).as_pointer())
+
+
+def _load(_: Any, array: Any, index: Any) -> Any:
+    """The lanes that start at an index, a tuple, of a contiguous array. Bounds are not checked."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load(_address(context, builder, signature, values), align=1)
+
+    return _Type(array.dtype)(array, index), lower
+
+
+def _store(_: Any, array: Any, index: Any, x: Any) -> Any:
     """The reverse of `load`."""
 
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        builder.store(values[2], _pointer(context, builder, signature, values), align=1)
+        builder.store(values[2], _address(context, builder, signature, values), align=1)
         return context.get_dummy_value()
 
-    return types.none(array, start, x), lower
+    return types.none(array, index, x), lower
+
+
+def _load_short(_: Any, array: Any, index: Any, count: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        address = _address(context, builder, signature, values)
+        slot = cgutils.alloca_once(builder, address.type.pointee, zfill=True)
+        cgutils.raw_memcpy(builder, slot, address, values[2], array.dtype.bitwidth // 8)
+        return builder.load(slot)
+
+    return _Type(array.dtype)(array, index, types.intp), lower
+
+
+def _store_short(_: Any, array: Any, index: Any, count: Any, x: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        address = _address(context, builder, signature, values)
+        slot = cgutils.alloca_once_value(builder, values[3])
+        cgutils.raw_memcpy(builder, address, slot, values[2], array.dtype.bitwidth // 8)
+        return context.get_dummy_value()
+
+    return types.none(array, index, types.intp, x), lower
 
 
 magnitude, rint, trunc, floor, ceil = map(_unary, ("fabs", "rint", "trunc", "floor", "ceil"))
 as_float, as_signed, as_unsigned = map(_reinterpretation, ("float", "int", "uint"))
 fma, copysign, where, full = map(intrinsic, (_fma, _copysign, _where, _full))
-convert, load, store = map(intrinsic, (_convert, _load, _store))
+convert, exponent, any_lane, greatest = map(intrinsic, (_convert, _exponent, _any_lane, _greatest))
+load, store, load_short, store_short = map(intrinsic, (_load, _store, _load_short, _store_short))
+
+
+@inline
+def load_some(array: Any, index: Any, count: int) -> Lanes:
+    """Like `load`, but the lanes from `count` on are zero and their memory is not touched."""
+    return load(array, index) if count >= WIDTH else load_short(array, index, count)
+
+
+@inline
+def store_some(array: Any, index: Any, count: int, x: Lanes) -> None:
+    """Like `store`, for only the first `count` lanes."""
+    if count >= WIDTH:
+        store(array, index, x)
+    else:
+        store_short(array, index, count, x)

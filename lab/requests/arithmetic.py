@@ -33,7 +33,7 @@ EVIDENCE: dict[Evidence, str] = {
 class MatrixUnit(Settings):
     """A unit that aligns a block of exact products to the largest, cuts them, and rounds once."""
 
-    terms: int = setting(16, "Terms per block", "Products summed in one step.", ge=1, le=256)
+    terms: int = setting(16, "Terms per block", "Products summed in one step.", ge=1, le=64)
     alignment_bits: int = setting(
         25, "Alignment bits", "Bits of a term kept below the block's largest exponent.", ge=1, le=40
     )
@@ -155,6 +155,11 @@ class Arithmetic(Settings):
         return wide and not modelled and not self.accumulator_truncates
 
     @property
+    def sums_stepwise(self) -> bool:
+        """Whether a sum is rounded after every add, in an order that the lab models."""
+        return not (self.sums_natively or self.unit or self.saturate_pairs)
+
+    @property
     def evidence(self) -> Evidence:
         """How far it has been checked; see `EVIDENCE`. A changed copy loses its grade."""
         from lab.requests.catalogue import entry_of
@@ -178,7 +183,7 @@ class Arithmetic(Settings):
         text = f"in {self.accumulator}"
         if self.unit:
             text += f" by blocks of {self.unit.terms}, aligned to {self.unit.alignment_bits} bits"
-        elif not self.sums_natively:
+        elif self.sums_stepwise:
             order = "sequential" if self.order == "any" else self.order
             text += f", rounding every add, in {order} order"
         return f"{text}, promoted every {self.promote_every} terms" if self.promote_every else text
