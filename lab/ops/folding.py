@@ -6,6 +6,7 @@ quantised layers are MindSpore's Conv2dBnFoldQuant and Conv2dBnFoldQuantOneConv.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -134,7 +135,7 @@ def _quantised_weight(t: Tensors, request: ConvBnFold, steps: FoldSteps) -> tupl
         observed = {state_name("range_min"): low, state_name("range_max"): high}
         if quantiser.kernels == "gpu" and quantiser.step < quantiser.delay:
             return w, observed
-    return fused(lambda *each: fake_quantise(*each, quantiser, steps), w, low, high), observed
+    return fused(partial(fake_quantise, quantiser=quantiser, steps=steps), w, low, high), observed
 
 
 def _scale(gamma: Tensor | None, deviation: Tensor) -> Tensor:

@@ -30,6 +30,8 @@ def formula(t: Tensors, request: SmoothL1) -> Tensors:
 
 def kernel(t: Tensors, request: SmoothL1) -> Tensors:
     """torch's own kernels."""
+    if torch.onnx.is_in_onnx_export():
+        return formula(t, request)  # ONNX has no such operator, so any exporter writes it out
     pair, reduction = (t["prediction"], t["target"]), request.reduction
     if request.convention == "huber":
         return {"loss": functional.huber_loss(*pair, reduction=reduction, delta=request.beta)}
@@ -76,6 +78,10 @@ class _IgnoreGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         return torch.ones_like(gradient)
+
+
+def _ignoring_upstream(form: Form, t: Tensors, request: SmoothL1) -> Tensors:
+    return {"loss": _IgnoreGradient.apply(form(t, request)["loss"])}  # type: ignore[no-untyped-call]
 
 
 def _target_gradient_negated(form: Form, t: Tensors, request: SmoothL1) -> Tensors:
@@ -138,7 +144,7 @@ _MISTAKES: list[Mistake[SmoothL1]] = [
     Mistake(
         "upstream_gradient_ignored",
         "its backward pass ignores the upstream gradient",
-        lambda form, t, r: {"loss": _IgnoreGradient.apply(form(t, r)["loss"])},
+        _ignoring_upstream,
     ),
     Mistake(
         "target_gradient_sign",
