@@ -3,14 +3,16 @@
 Each name is imported on first use, so `import lab` loads no torch.
 """
 
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from lab.errors import LabError
+from lab.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from lab import optim
+    from lab import optim, testing
+    from lab.arithmetic import emulate
     from lab.arithmetic.matmul import matmul
+    from lab.experiments.check import check
     from lab.experiments.diff import diff
     from lab.formats import round_to
     from lab.jobs.entry import run, sweep
@@ -20,8 +22,11 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-_SUBMODULES = ("optim",)
 _HOMES = {
+    "optim": "lab.optim",
+    "testing": "lab.testing",
+    "emulate": "lab.arithmetic",
+    "check": "lab.experiments.check",
     "matmul": "lab.arithmetic.matmul",
     "sweep": "lab.jobs.entry",
     "diff": "lab.experiments.diff",
@@ -40,22 +45,20 @@ __all__ = [
     "MatrixUnit",
     "Result",
     "Verdict",
+    "check",
     "diff",
+    "emulate",
     "load",
     "matmul",
     "optim",
     "round_to",
     "run",
     "sweep",
+    "testing",
 ]
 
 
-def __getattr__(name: str) -> Any:
-    if name in _SUBMODULES:
-        return import_module(f"lab.{name}")
-    if name in _HOMES:
-        return getattr(import_module(_HOMES[name]), name)
-    raise AttributeError(f"module 'lab' has no attribute {name!r}")
+__getattr__ = lazy_exports(__name__, _HOMES)
 
 
 def __dir__() -> list[str]:

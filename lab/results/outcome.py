@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 from lab.results.record import Record
-from lab.results.tensors import TensorDiff, Tolerance, Verdict
+from lab.results.tensors import BudgetUse, TensorDiff, Tolerance, Verdict
 
 
 class Cause(Record):
@@ -47,7 +47,7 @@ class Outcome(Record):
     @property
     def supported_tolerance(self) -> Tolerance | None:
         """An `rtol` and `atol` that cover the budget of every judged tensor."""
-        each = [tensor.budget.supported for tensor in self.tensors if tensor.budget]
+        each = [use.supported for use in _budgets(self)]
         if not each:
             return None
         return Tolerance(rtol=max(t.rtol for t in each), atol=max(t.atol for t in each))
@@ -84,4 +84,8 @@ def overall_answer(outcomes: Sequence[Outcome]) -> str:
 
 
 def _hidden(outcome: Outcome) -> float:
-    return max((t.budget.hidden for t in outcome.tensors if t.budget), default=0.0)
+    return max((use.hidden for use in _budgets(outcome)), default=0.0)
+
+
+def _budgets(outcome: Outcome) -> list[BudgetUse]:
+    return [t.budget for t in outcome.tensors if t.budget and t.role != "node"]

@@ -101,6 +101,7 @@ class TensorDiff(Record):
     name: str
     role: Role = "output"
     shape: tuple[int, ...]
+    axes: tuple[str, ...] = ()  # names such as "batch" and "channel", where they are known
     verdict: Verdict | None = None  # None where it was measured but not judged
     note: str = ""  # why there are no metrics, or anything else that the numbers do not say
     metrics: Metrics | None = None  # None where the shapes differ

@@ -1,0 +1,105 @@
+"""Whole kernels, written out as the steps that they stand for."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import decomposition_table
+from torch._ops import OpOverload
+
+from lab.arithmetic.calls import Call
+
+aten = torch.ops.aten
+
+
+@cache
+def steps_of(op: OpOverload) -> Callable[..., Any] | None:
+    """A function that computes the op from simpler ones, if one is known."""
+    return _MOMENTS.get(op) or decomposition_table.get(op)
+
+
+def _var_mean(
+    x: Tensor,
+    dim: Sequence[int] | None = None,
+    *,
+    correction: float | None = None,
+    keepdim: bool = False,
+) -> tuple[Tensor, Tensor]:
+    # torch's own decomposition ends in another whole kernel.
+    axes = list(dim or range(x.ndim))
+    mean = x.mean(axes, keepdim=True)
+    centred = x - mean
+    variance = (centred * centred).mean(axes, keepdim=keepdim)
+    count = x.numel() // max(mean.numel(), 1)
+    freedom = count - (1 if correction is None else correction)
+    if freedom != count:
+        variance = variance * (count / freedom if freedom > 0 else math.inf)
+    return variance, mean.reshape(variance.shape)
+
+
+def _std_mean(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    variance, mean = _var_mean(*args, **kwargs)
+    return variance.sqrt(), mean
+
+
+_MOMENTS: dict[OpOverload, Callable[..., Any]] = {
+    aten.var_mean.correction: _var_mean,
+    aten.std_mean.correction: _std_mean,
+    aten.var.correction: lambda *args, **kwargs: _var_mean(*args, **kwargs)[0],
+    aten.std.correction: lambda *args, **kwargs: _std_mean(*args, **kwargs)[0],
+}
+
+
+def _scale(call: Call) -> float:
+    return float(call["query"].shape[-1] ** -0.5 if call["scale"] is None else call["scale"])
+
+
+def _per_head(call: Call, name: str) -> Tensor:
+    """Keys or values, repeated where several query heads share them."""
+    shared: Tensor = call[name]
+    return shared.repeat_interleave(call["query"].shape[1] // shared.shape[1], dim=1)
+
+
+def _scores(call: Call) -> Tensor:
+    scores: Tensor = call["query"] @ _per_head(call, "key").mT * _scale(call)
+    if call["is_causal"]:
+        future = torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1)
+        scores = scores.masked_fill(future, -math.inf)
+    return scores if call["attn_mask"] is None else scores + call["attn_mask"]
+
+
+def _weights(scores: Tensor) -> Tensor:
+    weights: Tensor = aten._safe_softmax(scores, -1)  # zeros for a row that is wholly masked
+    return weights
+
+
+def _attention(call: Call) -> tuple[Tensor, ...]:
+    scores = _scores(call)
+    output = _weights(scores) @ _per_head(call, "value")
+    # Callers may rely on the kernel's layout, which is the query's.
+    return torch.empty_like(call["query"]).copy_(output), scores.logsumexp(-1)
+
+
+def _attention_backward(call: Call) -> tuple[Tensor, ...]:
+    gradient, heads = call["grad_out"], call["key"].shape[1]
+    weights = _weights(_scores(call))
+    to_weights = gradient @ _per_head(call, "value").mT
+    to_scores = weights * (to_weights - (gradient * call["out"]).sum(-1, keepdim=True))
+
+    def shared(per_head: Tensor) -> Tensor:
+        return per_head if per_head.shape[1] == heads else per_head.unflatten(1, (heads, -1)).sum(2)
+
+    return (
+        to_scores @ _per_head(call, "key") * _scale(call),
+        shared(to_scores.mT @ call["query"] * _scale(call)),
+        shared(weights.mT @ gradient),
+    )
+
+
+ATTENTION: dict[str, Callable[[Call], tuple[Tensor, ...]]] = {
+    "_scaled_dot_product_flash_attention_for_cpu": _attention,
+    "_scaled_dot_product_flash_attention_for_cpu_backward": _attention_backward,
+}

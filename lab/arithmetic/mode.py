@@ -1,0 +1,110 @@
+"""The dispatch mode that runs torch code in an arithmetic.
+
+The mode decides where rounding happens, from the table in `rules`. A subclass says what rounding
+is: the real thing for an emulation, noise of the same size for a budget.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakSet
+
+from torch import Tensor, UntypedStorage
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+
+from lab.arithmetic.calls import Call, floats
+from lab.arithmetic.products import Product
+from lab.arithmetic.rules import rule_for
+from lab.formats import Format, get_format
+from lab.requests import Arithmetic
+
+
+class ArithmeticMode(TorchDispatchMode, ABC):
+    """Tensors keep their dtype, and carry values of the arithmetic's storage format."""
+
+    opens_compound_ops = False  # whether a norm, say, rounds after each of its steps
+
+    def __init__(self, arithmetic: Arithmetic) -> None:
+        super().__init__()
+        self.arithmetic = arithmetic
+        self.storage = arithmetic.storage_format
+        self.unmodelled: set[str] = set()  # ops without a rule, which are only rounded on output
+        self.is_fused = False
+        # Memory written under the mode needs no rounding when it is read. Views share the mark.
+        self._held: WeakSet[UntypedStorage] = WeakSet()
+
+    @abstractmethod
+    def rounded(self, tensor: Tensor) -> Tensor:
+        """A tensor from outside, such as a weight, as it would be stored. Leaves it unchanged."""
+
+    @abstractmethod
+    def round_result(self, tensor: Tensor, to: Format, call: Call | None) -> None:
+        """Round what an op computed, in place."""
+
+    @abstractmethod
+    def multiply(self, product: Product, a: Tensor, b: Tensor) -> Tensor:
+        """A matmul or convolution, as its accumulator holds it."""
+
+    @abstractmethod
+    def add_up(self, call: Call) -> Tensor:
+        """A sum or mean, as its accumulator holds it."""
+
+    def __torch_dispatch__(
+        self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return rule_for(func)(self, Call(func, args, kwargs or {}))
+
+    @property
+    def working_format(self) -> Format:
+        """The storage format, or one size up inside a fused region."""
+        if not self.is_fused:
+            return self.storage
+        return get_format("fp32" if self.storage.bits <= 16 else "fp64")
+
+    @contextmanager
+    def fusing(self) -> Iterator[None]:
+        """While this lasts, results are not rounded to the storage format."""
+        before, self.is_fused = self.is_fused, True
+        try:
+            yield
+        finally:
+            self.is_fused = before
+
+    def read(self, call: Call) -> Call:
+        """The call, on its arguments as they would be stored."""
+        written = call.written()
+        for tensor in floats(written):
+            if (loaded := self.load(tensor)) is not tensor:
+                tensor.copy_(loaded)
+        return call.map(lambda t: t if any(t is w for w in written) else self.load(t))
+
+    def load(self, tensor: Tensor) -> Tensor:
+        """One argument, as it would be stored."""
+        return tensor if self.holds(tensor) else self.rounded(tensor)
+
+    def store(self, results: Any, call: Call | None = None) -> None:
+        """Round results in place, so that their views see it too."""
+        # An op in place also returns its argument, which must not be rounded twice.
+        for tensor in {id(t): t for t in floats(results)}.values():
+            self.round_result(tensor, self.working_format, call)
+            self.hold(tensor)
+
+    def hold(self, results: Any) -> None:
+        """Mark results as needing no more rounding."""
+        for tensor in floats(results):
+            memory = tensor.untyped_storage()
+            if tensor.nbytes >= memory.nbytes():  # else the rest of it may still be unrounded
+                self._held.add(memory)
+
+    def holds(self, tensor: Tensor) -> bool:
+        return tensor.untyped_storage() in self._held
+
+
+def active_mode() -> ArithmeticMode | None:
+    """The innermost arithmetic that this thread is running in."""
+    modes = reversed(_get_current_dispatch_mode_stack())
+    return next((mode for mode in modes if isinstance(mode, ArithmeticMode)), None)

@@ -1,0 +1,145 @@
+"""The rule table: where each aten op rounds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch._C import DispatchKey
+from torch._ops import OpOverload
+
+from lab.arithmetic import kinds
+from lab.arithmetic.calls import Call, plain_name
+from lab.arithmetic.contractions import CONTRACTIONS
+from lab.arithmetic.decompositions import ATTENTION, steps_of
+
+if TYPE_CHECKING:
+    from lab.arithmetic.mode import ArithmeticMode
+
+Rule = Callable[["ArithmeticMode", Call], Any]
+
+
+def passive(mode: ArithmeticMode, call: Call) -> Any:
+    return call.run()
+
+
+def kernel(mode: ArithmeticMode, call: Call) -> Any:
+    """Works wide, and rounds once on output."""
+    results = mode.read(call).run()
+    mode.store((results, call.written()), call)
+    return results
+
+
+def exact(mode: ArithmeticMode, call: Call) -> Any:
+    """Moves or selects values. A constant among them, as in a clamp at 0.1, does round."""
+    numbers = [v for v in (*call.args, *call.kwargs.values()) if isinstance(v, int | float)]
+    if any(number % 1 > 0 or abs(number) > 256 for number in numbers if _is_value(number, call)):
+        return kernel(mode, call)
+    results = mode.read(call).run()
+    mode.hold((results, call.written()))
+    return results
+
+
+def _is_value(number: float, call: Call) -> bool:
+    """Whether a number can end up in the result, unlike an axis or a size."""
+    if isinstance(number, float):
+        return abs(number) != float("inf")
+    return any(call[name] is number for name in ("value", "fill_value", "min", "max", "s"))
+
+
+def reduction(mode: ArithmeticMode, call: Call) -> Any:
+    if call.written() or not call.args[0].is_floating_point():
+        return kernel(mode, call)
+    total = mode.add_up(mode.read(call))
+    mode.store(total, call)
+    return total
+
+
+def contraction(mode: ArithmeticMode, call: Call) -> Any:
+    """The bias joins the accumulator's value, and the sum is rounded once."""
+    if not call.tensors():
+        return call.run()
+    results = CONTRACTIONS[call.name](mode.multiply, mode.read(call))
+    mode.store(results, call)
+    for target in call.written():
+        return (target if target.shape == results.shape else target.resize_as_(results)).copy_(
+            results
+        )
+    return results
+
+
+def compound(mode: ArithmeticMode, call: Call) -> Any:
+    if mode.opens_compound_ops and (steps := steps_of(call.op)):
+        with mode:
+            return steps(*call.args, **call.kwargs)
+    if call.name not in kinds.NORMS:
+        return kernel(mode, call)
+    results = mode.read(call).run()
+    mode.store((results[0], call.written()), call)
+    mode.hold(results[1:])
+    return results
+
+
+def attention(mode: ArithmeticMode, call: Call) -> Any:
+    """One kernel with matmuls inside, which must still round their operands."""
+    steps = ATTENTION[call.name]
+    if mode.opens_compound_ops:
+        with mode:
+            return steps(call)
+    with mode, mode.fusing():
+        results = steps(call)
+    is_forward = len(results) == 2  # then the second result is a statistic, as a norm's are
+    mode.store(results[:1] if is_forward else results, call)
+    return results
+
+
+def composite(mode: ArithmeticMode, call: Call) -> Any:
+    """Autograd breaks up ops such as `linear` before a mode sees them, but not in inference mode."""
+    with mode:
+        return call.op.decompose(*call.args, **call.kwargs)
+
+
+def wrapper(mode: ArithmeticMode, call: Call) -> Any:
+    with mode:
+        results = call.op._op_dk(DispatchKey.CPU, *call.args, **call.kwargs)
+    mode.store(results, call)
+    return results
+
+
+def unmodelled(mode: ArithmeticMode, call: Call) -> Any:
+    results = kernel(mode, call)
+    if call.tensors():
+        mode.unmodelled.add(call.name)
+    return results
+
+
+_BY_NAME: dict[str, Rule] = {
+    **dict.fromkeys(kinds.PASSIVE, passive),
+    **dict.fromkeys(kinds.EXACT, exact),
+    **dict.fromkeys(kinds.KERNELS, kernel),
+    **dict.fromkeys(kinds.SUMS | kinds.MEANS, reduction),
+    **dict.fromkeys(kinds.COMPOUND, compound),
+    **dict.fromkeys(kinds.WRAPPERS, wrapper),
+    **dict.fromkeys(CONTRACTIONS, contraction),
+    **dict.fromkeys(ATTENTION, attention),
+}
+
+
+@cache
+def rule_for(op: OpOverload) -> Rule:
+    """The rule that runs an op."""
+    if op.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(
+        op.name(), DispatchKey.CompositeImplicitAutograd
+    ):
+        # A few have a kernel as well, and reach the mode whole even in training.
+        if plain_name(op) not in kinds.COMPOUND or steps_of(op) is None:
+            return composite
+    if op.is_view or torch.Tag.inplace_view in op.tags or op.namespace == "profiler":
+        return passive
+    if rule := _BY_NAME.get(plain_name(op)):
+        return rule
+    is_simple = torch.Tag.pointwise in op.tags or torch.Tag.reduction in op.tags
+    is_listed = op.overloadpacket.__name__.startswith("_foreach_")
+    return kernel if is_simple or is_listed or op.namespace == "prims" else unmodelled

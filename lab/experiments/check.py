@@ -1,0 +1,58 @@
+"""`lab.check`: the verdict on the user's own function or module."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from lab.errors import LabError
+from lab.requests import Arithmetic, get_arithmetic
+from lab.results import Result, Verdict
+from lab.verdict.culprit import find_culprit
+from lab.verdict.subject import Inputs
+from lab.verdict.trial import Trial
+
+
+def check(
+    candidate: Callable[..., Any],
+    reference: Callable[..., Any],
+    inputs: Any,
+    arithmetic: str | Arithmetic | Mapping[str, Any] | None = None,
+    *,
+    seed: int = 0,
+) -> Result:
+    """Judge whether a candidate differs from a reference by rounding alone.
+
+    The reference is a torch function or module, and is run in float64. The candidate is any
+    callable. `inputs` is a tuple of arguments, or a dict of named ones. Outputs are judged, and so
+    are updated buffers and the gradient of every input and parameter that requires one, under a
+    random upstream gradient that `seed` fixes.
+
+    `arithmetic` is what the candidate claims to compute in: by default, the coarsest dtype among
+    the inputs. Inputs, modules and random generators are left as they were.
+    """
+    for role, function in (("candidate", candidate), ("reference", reference)):
+        if not callable(function):
+            raise LabError(
+                f"The {role} must be a function or module, not {type(function).__name__}. "
+                "To compare two arrays, use lab.diff."
+            )
+    if isinstance(inputs, Mapping):
+        arguments = Inputs((), inputs, reference)
+    else:
+        positional = tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
+        arguments = Inputs(positional, {}, reference)
+    declared = None if arithmetic is None else get_arithmetic(arithmetic)
+    trial = Trial(candidate, reference, arguments, declared, seed)
+    outcome = trial.outcome(_name(candidate))
+    if outcome.verdict is Verdict.MISMATCH and (found := find_culprit(trial)):
+        culprit, own = found
+        # Seen apart from the layers around it, the culprit's error is the easier to explain.
+        causes = {cause.name: cause for cause in reversed((*own.causes, *outcome.causes))}
+        order = dict.fromkeys(cause.name for cause in (*own.causes, *outcome.causes))
+        named = tuple(causes[name] for name in order if name != "unknown")
+        outcome = outcome.model_copy(update={"culprit": culprit, "causes": named or own.causes})
+    return Result.of(f"{_name(candidate)} against {_name(reference)}", [outcome], seed=seed)
+
+
+def _name(function: Callable[..., Any]) -> str:
+    name: str = getattr(function, "__name__", type(function).__name__)
+    return "function" if name == "<lambda>" else name

@@ -1,0 +1,139 @@
+"""Why a candidate is beyond its budget: an overflow, a coarser arithmetic, or a pattern."""
+
+from collections.abc import Callable, Iterable
+
+from lab.formats import get_format, round_to
+from lab.requests import Arithmetic, get_arithmetic
+from lab.results import Cause
+from lab.verdict.audit import Audit
+from lab.verdict.patterns import find_patterns
+from lab.verdict.promotion import rehearsal
+from lab.verdict.residual import Residual, rms
+from lab.verdict.suspects import Suspect, evident_mistakes
+
+UNKNOWN = Cause(name="unknown", text="no known mistake, arithmetic or pattern fits", fit=0.0)
+
+# What a candidate may really be computing in, and how to say so. Earlier ones win a tie.
+_COARSER: tuple[tuple[Arithmetic, str], ...] = (
+    (get_arithmetic("tf32"), "TF32, which keeps 10 mantissa bits of each matmul operand"),
+    (
+        Arithmetic(operands="tf32", operand_rounding="toward_zero"),
+        "TF32, which cuts each matmul operand to 10 mantissa bits",
+    ),
+    (get_arithmetic("fp16"), "fp16"),
+    (get_arithmetic("bf16"), "bf16"),
+    (Arithmetic(operands="bf16"), "matmuls on operands rounded to bf16"),
+    (get_arithmetic("xpu-int16"), "matmuls on int16 operands"),
+    (get_arithmetic("int8"), "matmuls on int8 operands"),
+    (get_arithmetic("e4m3"), "matmuls on fp8 (e4m3) operands"),
+    (get_arithmetic("e5m2"), "matmuls on fp8 (e5m2) operands"),
+)
+
+
+def causes_of(
+    residual: Residual, suspects: Iterable[Suspect], rerun: Callable[[], object] | None
+) -> list[Cause]:
+    """The causes of a mismatch, likeliest first."""
+    worst = (residual.broken or residual.beyond)[0]
+    mistakes = evident_mistakes(residual, suspects)
+    patterns = _patterns(residual, worst)
+    causes = [*mistakes, *_out_of_range(residual, worst, rerun), *instability(residual)]
+    if not causes and not residual.broken:
+        coarser = _coarser_arithmetic(residual)
+        return sorted([*coarser, *patterns], key=lambda cause: -cause.fit) or [UNKNOWN]
+    named = {cause.name for cause in causes}
+    return [*causes, *(cause for cause in patterns if cause.name not in named)] or [UNKNOWN]
+
+
+def instability(residual: Residual) -> list[Cause]:
+    """Names the op, if the reference itself errs as much in this arithmetic."""
+    reference = residual.reference
+    for native, names in residual.unstable.items():
+        op = reference.audit(native).least_accurate
+        text = (
+            f"{op or 'it'} is unstable in this arithmetic: the reference itself, run in "
+            f"{reference.arithmetic.name}, errs as much in {names[0]}"
+        )
+        return [Cause(name="unstable", text=text)]
+    return []
+
+
+def _out_of_range(residual: Residual, name: str, rerun: Callable[[], object] | None) -> list[Cause]:
+    """The first op to overflow, in the candidate if it can be watched, or else in the reference."""
+    reference, audit = residual.reference, Audit()
+    storage = reference.arithmetic.storage_format
+    if rerun is not None:
+        try:
+            with rehearsal(reference.seed), audit:
+                rerun()
+        except Exception:  # it cannot be watched, so the reference speaks for it
+            audit = Audit()
+    wrong = residual.errors[name].abs() > residual.budgets[name].limit
+    # An overflow leaves infinities or, once divided by, values that have lost the signal.
+    lost = residual.errors[name][wrong].abs() >= 0.5 * reference.expected[name][wrong].abs()
+    could_be = residual.broken or (lost.numel() and lost.double().mean() > 0.5)
+    if op := audit.overflow or (could_be and reference.overflow):
+        after = "" if residual.broken else ", and a later step hides the infinity"
+        text = f"{op} overflows {storage.name}, whose largest value is {storage.max_value:g}{after}"
+        return [Cause(name="overflow", text=text)]
+    if audit.undefined and residual.broken:
+        text = f"the first NaN or infinity comes from {audit.undefined}, on finite inputs"
+        return [Cause(name="undefined", text=text)]
+    return []
+
+
+def _patterns(residual: Residual, name: str) -> list[Cause]:
+    return find_patterns(
+        residual.actual[name].numpy(),
+        residual.reference.expected[name].numpy(),
+        residual.budgets[name].limit.numpy(),
+    )
+
+
+def _coarser_arithmetic(residual: Residual) -> list[Cause]:
+    """The arithmetic whose errors are the candidate's own, or failing that, are of their size."""
+    reference, name = residual.reference, residual.beyond[0]
+    error, declared = residual.errors[name], reference.arithmetic
+    if rms(error) > 0.3 * rms(reference.expected[name]):
+        return []
+    options = list(_COARSER)
+    if declared.storage_format.bits == 16 and declared.sums_natively:
+        narrow_sums = get_arithmetic(f"{declared.storage}-sequential")
+        options.insert(0, (narrow_sums, f"sums that accumulate in {declared.storage}"))
+    found = []
+    for arithmetic, words in options:
+        try:
+            own = residual.of_run(reference.emulated(arithmetic))
+        except Exception:  # the reference cannot run in it, so the candidate did not
+            continue
+        if name not in own or residual.budgets[name].covers(own[name]):
+            continue
+        fit = residual.explained_by(own, [name])
+        size = min(rms(own[name]) / rms(error), rms(error) / rms(own[name]))
+        if fit > 0.5:
+            found.append((fit, f"it behaves like {words}"))
+        elif size > 0.25 and _stores_in(residual, name, arithmetic):
+            found.append((0.5 + size / 10, f"it behaves like {words}, which holds every value"))
+        elif size > 0.4 and _is_shapeless(residual, name):
+            found.append((size / 2, f"its error has the size of {words}, but not the same values"))
+    best = max(found, key=lambda pair: round(pair[0], 3), default=None)
+    if best is None:
+        return []
+    text = f"{best[1]}, though {declared.name} is declared"
+    return [Cause(name="coarser_arithmetic", text=text, fit=best[0])]
+
+
+def _stores_in(residual: Residual, name: str, arithmetic: Arithmetic) -> bool:
+    storage, actual = get_format(arithmetic.storage), residual.actual[name].double()
+    if storage.mantissa_bits >= residual.reference.arithmetic.storage_format.mantissa_bits:
+        return False
+    return bool((round_to(actual, storage.name) == actual).all())
+
+
+def _is_shapeless(residual: Residual, name: str) -> bool:
+    """Whether the error looks like rounding's: everywhere, and unrelated to the value beside it."""
+    order = residual.reference.expected[name].flatten().argsort()
+    error = residual.errors[name].flatten()[order]
+    likeness = float((error[1:] * error[:-1]).sum() / error.square().sum())
+    is_spread = float(error.abs().median()) > 0.1 * rms(error)
+    return error.numel() >= 32 and is_spread and abs(likeness) < 0.3

@@ -1,0 +1,167 @@
+"""Noise of rounding's size after each primitive op: one sample of what rounding might do."""
+
+from collections.abc import Callable
+from itertools import count
+from math import prod, sqrt
+from typing import Any
+from weakref import WeakSet
+
+from torch import Tensor, UntypedStorage
+
+from lab.arithmetic import kinds
+from lab.arithmetic.calls import Call, floats
+from lab.arithmetic.mode import ArithmeticMode
+from lab.arithmetic.products import Product, quantise_operands
+from lab.formats import Format, get_format
+from lab.requests import Arithmetic
+from lab.verdict.audit import describe
+from lab.verdict.jitter import jitter, scatter
+from lab.verdict.pooling import pooled
+
+_FP32 = get_format("fp32")
+_PLAIN_OPERANDS = ("tf32", "fp16", "bf16")  # the others come with a scale of their own
+_APPROXIMATION = 3.0  # library functions, against correct rounding in float32
+_ADD_ERROR = 0.5  # RMS error of one add, in units of roundoff times the running sum
+# Against rounding to nearest. A directed mode's errors are twice as large, and all of one sign.
+_SPREAD_OF_MODE = {"nearest_even": 1.0, "nearest_away": 1.0, "stochastic": sqrt(2)}
+
+
+class Noise(ArithmeticMode):
+    """Two runs with one seed and opposite gains get opposite noise everywhere.
+
+    `spreads` carries from sample to sample the noise levels that are costly to find.
+    """
+
+    opens_compound_ops = True
+
+    def __init__(
+        self, arithmetic: Arithmetic, seed: int, gain: float, spreads: dict[Any, Tensor]
+    ) -> None:
+        super().__init__(arithmetic)
+        self.gain = gain * _SPREAD_OF_MODE.get(arithmetic.rounding, 2.0)
+        if self.storage.bits == 64:
+            self.gain *= 2  # the reference errs as much as the candidate
+        self.overflow: str | None = None  # the first op whose result leaves the storage format
+        self._seed = seed << 24
+        self._draws = count(1)
+        self._spreads = spreads
+        # What is computed from no data, such as a table of positions, is computed in float32.
+        self._constants: WeakSet[UntypedStorage] = WeakSet()
+        self._is_constant = False
+
+    def read(self, call: Call) -> Call:
+        self._is_constant = all(t.untyped_storage() in self._constants for t in call.tensors())
+        return call if self._is_constant else super().read(call)
+
+    def hold(self, results: Any) -> None:
+        for tensor in floats(results):
+            if self._is_constant:
+                self._constants.add(tensor.untyped_storage())
+            else:
+                self._constants.discard(tensor.untyped_storage())
+                super().hold(tensor)
+
+    def rounded(self, tensor: Tensor) -> Tensor:
+        # Keyed by value, so that every read of a weight sees the same noise.
+        copy = tensor.clone()
+        jitter(copy, self.storage, self.gain, self._seed, by_value=True)
+        return copy
+
+    def round_result(self, tensor: Tensor, to: Format, call: Call | None) -> None:
+        if self._is_constant and to.bits < 32:
+            to = _FP32
+        loose = to.bits >= 32 and call is not None and call.name in kinds.APPROXIMATED
+        gain = self.gain * (_APPROXIMATION if loose else 1.0)
+        overflowed = jitter(tensor, to, gain, self._draw())
+        if overflowed and call and self.overflow is None and self._in_range(call, to):
+            self.overflow = describe(call)
+
+    def multiply(self, product: Product, a: Tensor, b: Tensor) -> Tensor:
+        total = product.native(*self._operands(product, a, b))
+        self._accumulate(
+            total,
+            product.length(a, b),
+            self.arithmetic.accumulator_roundoff,
+            lambda: _sum_of_squares(product.native, a, b),
+        )
+        return total
+
+    def add_up(self, call: Call) -> Tensor:
+        total: Tensor = call.run()
+        x = call.args[0]
+        length = _length(call, total)
+        weight = 1 / length if call.name in kinds.MEANS else 1
+        roundoff = min(_FP32.unit_roundoff, self.storage.unit_roundoff)
+        if self.arithmetic.sums_stepwise:
+            roundoff = self.arithmetic.accumulator_roundoff
+        self._accumulate(
+            total,
+            length,
+            roundoff,
+            lambda: weight * call.op(x * x, *call.args[1:], **call.kwargs),
+        )
+        return total
+
+    def _accumulate(
+        self, total: Tensor, length: int, roundoff: float, squares: Callable[[], Tensor]
+    ) -> None:
+        """Each of K adds rounds the running sum, whose mean square is sum(t^2) / 2 + y^2 / 3."""
+        level = _ADD_ERROR * roundoff * sqrt(length - 1) if length > 1 else 0.0
+        if level > self.storage.unit_roundoff / 32:
+            self._scatter(total, lambda: level * (squares() / 2 + total * total / 3).sqrt())
+
+    def _operands(self, product: Product, a: Tensor, b: Tensor) -> list[Tensor]:
+        name = self.arithmetic.operands
+        if name == self.arithmetic.storage and not self.is_fused:
+            return [a, b]
+        copies = [a.clone(), b.clone()]
+        for side, copy in enumerate(copies):
+            if name == self.arithmetic.storage or name in _PLAIN_OPERANDS:
+                jitter(copy, get_format(name), self.gain, self._draw())
+                continue
+
+            def spread(side: int = side) -> Tensor:
+                operand = (a, b)[side]
+                lost = quantise_operands(product, a, b, self.arithmetic)[side] - operand
+                lost, used = lost.nan_to_num(0, 0, 0).square(), (operand != 0).to(lost.dtype)
+                return (pooled(lost) / pooled(used)).sqrt() * used
+
+            self._scatter(copy, spread)
+        return copies
+
+    def _scatter(self, tensor: Tensor, spread: Callable[[], Tensor]) -> None:
+        seed = self._draw()
+        key = (seed - self._seed, tensor.shape)
+        if key not in self._spreads:
+            self._spreads[key] = spread().nan_to_num(0, 0, 0)
+        scatter(tensor, self._spreads[key], self.gain, seed)
+
+    def _draw(self) -> int:
+        return self._seed + next(self._draws)
+
+    @staticmethod
+    def _in_range(call: Call, to: Format) -> bool:
+        """Whether the op made the huge value itself, and was not handed a mask's."""
+        if call.name in kinds.EXACT:
+            return False
+        written = call.written()
+        given = [t for t in call.tensors() if t.numel() and not any(t is w for w in written)]
+        return all(float(t.nan_to_num(0, 0, 0).abs().max()) < to.max_value for t in given)
+
+
+def _sum_of_squares(multiply: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
+    """Each sum's sum of squared terms, scaled so that float32, which is quicker, can hold it."""
+    scales = [t.abs().max().clamp(min=1e-300) if t.numel() else t.new_ones(()) for t in (a, b)]
+    squares = multiply((a / scales[0]).square().float(), (b / scales[1]).square().float())
+    return squares.to(a.dtype).clamp(min=0) * (scales[0] * scales[1]).square()
+
+
+def _length(call: Call, total: Tensor) -> int:
+    """How many terms each sum has, at most."""
+    x = call.args[0]
+    if call["kernel_size"]:
+        axes = 3 if call.name.endswith("3d") else 2
+        return int(prod(call["kernel_size"]) ** (axes // len(call["kernel_size"])))
+    if call.name == "cumsum":
+        return int(x.shape[call["dim"]]) if x.ndim else 1
+    return int(max(x.numel() // max(total.numel(), 1), 1))

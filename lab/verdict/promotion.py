@@ -1,0 +1,116 @@
+"""Running users' code in one dtype, whatever it casts to, and leaving no trace of the run."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch._ops import OpOverload
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from lab.arithmetic.calls import Call, map_floats, tensors_in
+
+
+@contextmanager
+def repeatable(seed: int) -> Iterator[None]:
+    """The same dropout on every run, with the caller's generator left as it was."""
+    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+@contextmanager
+def rehearsal(seed: int) -> Iterator[None]:
+    """An extra run of users' code, whose writes to existing tensors are undone afterwards."""
+    # Compiled code would run eagerly under a dispatch mode anyway, and then stay so afterwards.
+    with torch.compiler.set_stance("force_eager"), repeatable(seed), _Undo():
+        yield
+
+
+@contextmanager
+def promoted(dtype: torch.dtype) -> Iterator[None]:
+    """Compute in `dtype` alone, despite casts such as `.float()` and tensors in closures."""
+    with _PromoteResults(dtype), _PromoteArguments(dtype):
+        yield
+
+
+class _PromoteArguments(TorchFunctionMode):
+    """Converts outside tensors early, since many functions check dtypes before they dispatch."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype = dtype
+        self._copies: dict[int, tuple[Tensor, Tensor]] = {}  # holds each original, and so its id
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        named = {key: map_floats(self._convert, value) for key, value in (kwargs or {}).items()}
+        return func(*map_floats(self._convert, args), **named)
+
+    def _convert(self, tensor: Tensor) -> Tensor:
+        if tensor.dtype == self.dtype:
+            return tensor
+        if id(tensor) not in self._copies:
+            self._copies[id(tensor)] = tensor, tensor.to(self.dtype)
+        return self._copies[id(tensor)][1]
+
+
+class _PromoteResults(TorchDispatchMode):
+    """Overrules casts and factories, in custom backward passes too."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.dtype = dtype
+
+    def __torch_dispatch__(
+        self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        call = Call(func, args, dict(kwargs or {}))
+        if func.is_view or call.written():
+            return call.run()
+        asked = call.kwargs.get("dtype")
+        if torch.Tag.nondeterministic_seeded in func.tags and call.name.startswith("rand"):
+            # The numbers drawn depend on the dtype, and all runs must draw the same ones.
+            if call.tensors() and asked is None:
+                call.kwargs["dtype"] = torch.float32
+        elif asked is not None and asked.is_floating_point:
+            call.kwargs["dtype"] = self.dtype
+        if call.name != "_to_copy":
+            call = call.map(self._convert)
+        return map_floats(self._convert, call.run())
+
+    def _convert(self, tensor: Tensor) -> Tensor:
+        return tensor if tensor.dtype == self.dtype else tensor.to(self.dtype)
+
+
+class _Undo(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._own: WeakSet[UntypedStorage] = WeakSet()
+        self._before: list[tuple[Tensor, Tensor]] = []
+
+    def __torch_dispatch__(
+        self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        call = Call(func, args, kwargs or {})
+        if func.is_view or torch.Tag.inplace_view in func.tags or call.name == "_unsafe_view":
+            return call.run()
+        written = call.written()
+        for tensor in written:
+            if tensor.untyped_storage() not in self._own:
+                with _disable_current_modes():
+                    self._before.append((tensor, tensor.detach().clone()))
+        results = call.run()
+        for tensor in tensors_in(results):
+            if tensor.layout == torch.strided and not any(tensor is w for w in written):
+                self._own.add(tensor.untyped_storage())
+        return results
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)
+        with _disable_current_modes():
+            for tensor, before in reversed(self._before):
+                if tensor.shape == before.shape:
+                    tensor.data.copy_(before)

@@ -1,0 +1,157 @@
+"""The plain definition in float64, and what rounding can do to it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lab.arithmetic.emulation import Emulation
+from lab.errors import LabError, first_line
+from lab.formats import get_format
+from lab.requests import Arithmetic, get_arithmetic
+from lab.verdict.audit import Audit
+from lab.verdict.budget import Budget, Spread
+from lab.verdict.noise import Noise
+from lab.verdict.promotion import promoted, rehearsal
+
+Tensors = Mapping[str, Tensor]
+Program = Callable[[torch.dtype], Tensors]
+"""Runs a definition on fresh copies of its inputs, cast to the dtype, and names its results."""
+
+PAIRS = (4, 8, 16)  # more are drawn only before a mismatch is declared
+NATIVE = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+class Reference:
+    """A program's float64 results and their budgets in one arithmetic.
+
+    Samples are drawn on demand and kept, so candidates of one arithmetic can share a Reference.
+    """
+
+    def __init__(self, program: Program, arithmetic: str | Arithmetic, seed: int = 0) -> None:
+        self.program = program
+        self.arithmetic = get_arithmetic(arithmetic)
+        self.seed = seed
+        self.expected = in_float64(program, seed)
+        self.overflow: str | None = None  # the first op that leaves the storage format's range
+        self.unmodelled: set[str] = set()
+        # float32 is quicker, and its own rounding is lost in noise of 16 bits or fewer.
+        is_narrow = self.arithmetic.storage_format.mantissa_bits <= 10
+        self._carrier = torch.float32 if is_narrow else torch.float64
+        self.gain = _gain(self.arithmetic)
+        self._levels: dict[Any, Tensor] = {}
+        self._spreads = {name: Spread(t, self.gain) for name, t in self.expected.items()}
+        self._budgets: dict[int, dict[str, Budget]] = {}
+        self._drawn = 0
+
+    def budgets(self, pairs: int = PAIRS[0]) -> dict[str, Budget]:
+        """The budget of each tensor that has elements, from one of the counts in `PAIRS`."""
+        if pairs not in self._budgets:
+            for plus, minus in self.pairs(range(self._drawn, pairs)):
+                for name in self._spreads.keys() & plus.keys() & minus.keys():
+                    self._spreads[name].add(plus[name], minus[name])
+                self._drawn += 1
+            self._budgets[pairs] = {
+                name: spread.budget(self.arithmetic.storage_format)
+                for name, spread in self._spreads.items()
+                if spread.expected.numel()
+            }
+        return self._budgets[pairs]
+
+    def budget(self, name: str) -> Tensor:
+        """The error that each element of one tensor may have."""
+        return self.budgets()[name].limit
+
+    def pairs(self, indices: range) -> Iterator[tuple[Tensors, Tensors]]:
+        """Runs with equal and opposite noise. The same index always gives the same pair."""
+        for index in indices:
+            yield self._noisy(index, self.gain), self._noisy(index, -self.gain)
+
+    @cached_property
+    def own_runs(self) -> dict[bool, Tensors]:
+        """The program's results in the arithmetic itself, by whether the run was native."""
+        runs = {False: self.emulated(self.arithmetic)}
+        if self.arithmetic.name in NATIVE:
+            runs[True] = self._native()
+        return runs
+
+    @cached_property
+    def quantised(self) -> Tensors:
+        """The results with the arithmetic's operand quantiser, and no other rounding."""
+        operands = self.arithmetic.operands
+        return self.emulated(Arithmetic(storage="fp64", operands=operands, accumulator="exact"))
+
+    def audit(self, native: bool) -> Audit:
+        """Go through one of `own_runs` op by op."""
+        audit = Audit()
+        if native:
+            self._native(audit)
+        else:
+            self.emulated(self.arithmetic, audit)
+        return audit
+
+    def emulated(self, arithmetic: Arithmetic, audit: Audit | None = None) -> Tensors:
+        """The program's results in any arithmetic."""
+        with (
+            Emulation(arithmetic, self.seed),
+            audit or nullcontext(),
+            rehearsal(self.seed),
+            promoted(self._carrier),
+        ):
+            results = self.program(self._carrier)
+        return widen(results)
+
+    def _native(self, audit: Audit | None = None) -> Tensors:
+        try:
+            with audit or nullcontext(), rehearsal(self.seed):
+                results = self.program(NATIVE[self.arithmetic.name])
+        except Exception:  # a reference owes us only float64; without this run, nothing is excused
+            return {}
+        return widen(results)
+
+    def _noisy(self, index: int, gain: float) -> Tensors:
+        noise = Noise(self.arithmetic, self.seed * 1024 + index + 1, gain, self._levels)
+        try:
+            with noise, rehearsal(self.seed), promoted(self._carrier):
+                results = self.program(self._carrier)
+        except Exception as error:
+            if self._carrier == torch.float64:
+                raise LabError(
+                    f"The reference fails when its values move by a rounding error: "
+                    f"{first_line(error)}. Write it in plain torch ops, without exact checks."
+                ) from error
+            results = {}
+        if self._carrier != torch.float64 and (noise.unmodelled or not results):
+            # Whole kernels, such as an LSTM's, often come apart into known ops in float64.
+            self._carrier, self._levels = torch.float64, {}
+            return self._noisy(index, gain)
+        self.overflow = self.overflow or noise.overflow
+        self.unmodelled |= noise.unmodelled
+        return {name: tensor.detach() for name, tensor in results.items()}
+
+
+def in_float64(program: Program, seed: int = 0) -> dict[str, Tensor]:
+    """A program's results with every floating-point op done in float64."""
+    with rehearsal(seed), promoted(torch.float64):
+        results = program(torch.float64)
+    return widen(results)
+
+
+def widen(tensors: Tensors) -> dict[str, Tensor]:
+    """Plain CPU tensors: float64, or int64 for whole numbers and truth values."""
+    return {
+        name: t.detach().to("cpu", torch.float64 if t.is_floating_point() else torch.int64)
+        for name, t in tensors.items()
+    }
+
+
+def _gain(arithmetic: Arithmetic) -> float:
+    """Four, or less where noise that large would no longer act as small errors do."""
+    fine_operands = arithmetic.operands in ("fp64", "fp32", "tf32", "fp16", "bf16", "int16")
+    is_fine = arithmetic.storage_format.mantissa_bits >= get_format("bf16").mantissa_bits
+    return 4.0 if fine_operands and is_fine else 2.0

@@ -1,0 +1,108 @@
+"""A candidate's errors beside their budgets: what the verdict and every cause are read from."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lab.verdict.budget import Budget
+from lab.verdict.reference import PAIRS, Reference, Tensors
+
+_HOPELESS = 0.05  # an RMS error this far past the signal's noise is no matter of more samples
+
+
+def difference(actual: Tensor, expected: Tensor) -> Tensor:
+    """The error, with zero wherever either side is not finite."""
+    return (actual.double() - expected).nan_to_num_(0, 0, 0)
+
+
+def special_mismatches(actual: Tensor, expected: Tensor) -> Tensor:
+    """Where one side has a NaN or an infinity that the other lacks."""
+    agree = (actual == expected) | (actual.isnan() & expected.isnan())
+    return ~agree & ~(actual.isfinite() & expected.isfinite())
+
+
+def rms(tensor: Tensor) -> float:
+    """Over all elements, with those that are not finite taken as zero."""
+    return float(tensor.double().nan_to_num(0, 0, 0).norm()) / max(tensor.numel(), 1) ** 0.5
+
+
+@dataclass(slots=True)
+class Residual:
+    """Holds the tensors that can be compared: those with elements, and of the right shape."""
+
+    reference: Reference
+    actual: Tensors
+    errors: dict[str, Tensor]
+    budgets: dict[str, Budget]
+    broken: list[str]  # tensors with special mismatches
+    unstable: dict[bool, list[str]]  # those that need the reference's own run, native or not
+    beyond: list[str]  # those that their budget does not cover
+
+    @classmethod
+    def of(cls, actual: Tensors, reference: Reference) -> Residual:
+        """Draws as many samples as it takes to be sure, then lets the own runs have their say."""
+        expected = reference.expected
+        actual = {n: t for n, t in actual.items() if t.shape == expected[n].shape and t.numel()}
+        errors = {name: difference(t, expected[name]) for name, t in actual.items()}
+        broken = [name for name, t in actual.items() if _is_broken(t, expected[name])]
+        for pairs in PAIRS:
+            budgets = dict(reference.budgets(pairs))
+            beyond = [name for name, error in errors.items() if not budgets[name].covers(error)]
+            if all(_is_hopeless(errors[n], expected[n], budgets[n]) for n in beyond):
+                break
+        residual = cls(reference, actual, errors, budgets, broken, {}, beyond)
+        if beyond and not reference.overflow:
+            residual._widen()
+        return residual
+
+    def of_run(self, run: Tensors) -> dict[str, Tensor]:
+        """Another run's errors, for the tensors that it shares with the candidate."""
+        return {
+            name: difference(run[name], self.reference.expected[name])
+            for name, error in self.errors.items()
+            if name in run and run[name].shape == error.shape
+        }
+
+    def dot(self, first: Tensors, second: Tensors) -> float:
+        """The inner product of two sets of errors, in units of each element's noise."""
+        shared = [name for name in first if name in second]
+        return sum(float((first[n] * self.budgets[n].weights * second[n]).sum()) for n in shared)
+
+    def explained_by(self, errors: Tensors, names: list[str]) -> float:
+        """The share of these tensors' squared error that goes if `errors` is taken off."""
+        before = {name: self.errors[name] for name in names}
+        after = {name: error - errors.get(name, 0) for name, error in before.items()}
+        total = self.dot(before, before)
+        return 1 - self.dot(after, after) / total if total else 0.0
+
+    def _widen(self) -> None:
+        """Excuse what the plain definition itself does in this arithmetic, within reason."""
+        # Losing about half the digits is past excusing, as when a long sum stalls.
+        excusable = min(2 * self.reference.arithmetic.storage_format.unit_roundoff**0.5, 0.125)
+        for native, run in self.reference.own_runs.items():
+            for name, own in self.of_run(run).items():
+                budget, expected = self.budgets[name], self.reference.expected[name]
+                if name not in self.beyond or _is_broken(run[name], expected):
+                    continue
+                wider = budget.widened(own)
+                if budget.covers(own) or not wider.covers(self.errors[name]):
+                    continue
+                self.unstable.setdefault(native, []).append(name)
+                if rms(own) <= max(excusable * rms(expected), 4 * budget.noise):
+                    self.budgets[name] = wider
+                    self.beyond.remove(name)
+
+
+def _is_broken(actual: Tensor, expected: Tensor) -> bool:
+    is_finite = torch.isfinite(actual.sum() + expected.sum())
+    return not is_finite and bool(special_mismatches(actual, expected).any())
+
+
+def _is_hopeless(error: Tensor, expected: Tensor, budget: Budget) -> bool:
+    """Far beyond the budget in most elements, which a flip not yet sampled cannot be."""
+    if error.numel() < 1024 or rms(error) < _HOPELESS * rms(expected):
+        return False
+    return float((error.abs() > 2 * budget.limit).double().mean()) > 0.25

@@ -1,0 +1,177 @@
+"""Known mistakes, recognised by fitting the candidate's error to the error that each makes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lab.results import Cause
+from lab.verdict.reference import Tensors, in_float64
+from lab.verdict.residual import Residual, special_mismatches
+
+_GOOD_FIT = 0.7  # share of the squared error, over the tensors that are beyond their budgets
+_SIGNIFICANT = 5.0  # standard deviations, for a mistake that stays within the budget
+_NULL_PAIRS = range(100, 112)  # fresh samples, to see how far noise alone leans the same way
+
+
+@dataclass(frozen=True, slots=True)
+class Suspect:
+    """A mistake that a candidate may have made.
+
+    `run()` gives the float64 results with the mistake in. One with a parameter takes it as an
+    argument, lists its likely values in `guesses`, and has `{}` in `text` for the estimate.
+    """
+
+    name: str
+    text: str
+    run: Callable[..., Tensors]
+    guesses: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class _Trial:
+    suspect: Suspect
+    value: float | None
+    results: Tensors
+    errors: dict[str, Tensor]
+    misfit: float  # what is left of the candidate's squared error
+
+    def cause(self, fit: float) -> Cause:
+        text = self.suspect.text
+        if self.value is not None:
+            text = text.replace("{}", _short(self.value))
+        return Cause(name=self.suspect.name, text=text, fit=fit, estimate=self.value)
+
+
+def evident_mistakes(residual: Residual, suspects: Iterable[Suspect]) -> list[Cause]:
+    """The suspects that explain a mismatch, best first."""
+    ranked = []
+    for suspect in suspects:
+        if (trial := _fitted(residual, suspect)) is None:
+            continue
+        fit = residual.explained_by(trial.errors, residual.beyond)
+        if residual.broken:
+            fit = float(all(_breaks_alike(residual, trial, name) for name in residual.broken))
+        elif any(not trial.results[n].isfinite().all() for n in _finite(residual, trial)):
+            continue
+        if fit >= _GOOD_FIT:
+            # A free parameter fits a little better by chance, so it has to earn its place.
+            ranked.append((trial.misfit * (1.1 if suspect.guesses else 1), trial.cause(fit)))
+    return [cause for _, cause in sorted(ranked, key=lambda pair: pair[0])]
+
+
+def faint_mistakes(residual: Residual, suspects: Iterable[Suspect]) -> list[Cause]:
+    """The suspect that shows in an error within the budget, if one does.
+
+    A mistake too small for any one element still stands out when all of them lean its way.
+    """
+    leaning = [
+        trial
+        for suspect in suspects
+        for value in suspect.guesses or (None,)
+        if (trial := _try(residual, suspect, value)) and _leans(residual, trial)
+    ]
+    for trial in sorted(leaning, key=lambda trial: trial.misfit):
+        if _exceeds_chance(residual, trial):
+            best = _fitted(residual, trial.suspect) or trial
+            return [best.cause(max(residual.explained_by(best.errors, list(best.errors)), 0))]
+    return []
+
+
+def _try(residual: Residual, suspect: Suspect, value: float | None) -> _Trial | None:
+    arguments = () if value is None else (value,)
+    try:
+        results = in_float64(lambda _: suspect.run(*arguments), residual.reference.seed)
+    except Exception:  # the mistake cannot be made with these settings, so it was not
+        return None
+    errors = residual.of_run(results)
+    left = {name: error - errors.get(name, 0) for name, error in residual.errors.items()}
+    return _Trial(suspect, value, results, errors, residual.dot(left, left))
+
+
+def _fitted(residual: Residual, suspect: Suspect) -> _Trial | None:
+    trials = [t for value in suspect.guesses or (None,) if (t := _try(residual, suspect, value))]
+    best = min(trials, key=lambda trial: trial.misfit, default=None)
+    if best is None or best.value is None or residual.broken:
+        return best
+    guess = best
+    for _ in range(8):
+        better = _gauss_newton_step(residual, best)
+        if better is None or better.misfit > 0.98 * best.misfit:
+            break
+        best = better
+    # People choose round numbers, so take one unless it fits clearly worse.
+    assert best.value is not None
+    roundest = (_try(residual, suspect, float(f"{best.value:.{n}g}")) for n in (1, 2, 3))
+    for trial in (guess, *(() if best is guess else roundest)):
+        if trial and trial.misfit <= 1.1 * best.misfit:
+            return trial
+    return best
+
+
+def _gauss_newton_step(residual: Residual, trial: _Trial) -> _Trial | None:
+    assert trial.value is not None
+    nudge = 1e-3 * abs(trial.value) or 1e-9
+    if (near := _try(residual, trial.suspect, trial.value + nudge)) is None:
+        return None
+    slope = {n: (near.errors[n] - e) / nudge for n, e in trial.errors.items() if n in near.errors}
+    left = {name: residual.errors[name] - trial.errors[name] for name in slope}
+    if not (curvature := residual.dot(slope, slope)):
+        return None
+    step = residual.dot(left, slope) / curvature
+    for share in (1, 0.5, 0.1):
+        moved = _try(residual, trial.suspect, trial.value + share * step)
+        if moved and moved.misfit < trial.misfit:
+            return moved
+    return None
+
+
+def _finite(residual: Residual, trial: _Trial) -> list[str]:
+    return [name for name in trial.errors if residual.actual[name].isfinite().all()]
+
+
+def _breaks_alike(residual: Residual, trial: _Trial, name: str) -> bool:
+    if name not in trial.errors:
+        return False
+    expected = residual.reference.expected[name]
+    return torch.equal(
+        special_mismatches(trial.results[name], expected),
+        special_mismatches(residual.actual[name], expected),
+    )
+
+
+def _leans(residual: Residual, trial: _Trial) -> bool:
+    """Whether the error holds about one dose of the mistake, if errors were independent."""
+    size = residual.dot(trial.errors, trial.errors)
+    along = residual.dot(residual.errors, trial.errors)
+    most = math.inf if trial.suspect.guesses else 1.4  # a parameter may be further out
+    return 0.7 * size < along < most * size and along > _SIGNIFICANT * math.sqrt(size)
+
+
+def _exceeds_chance(residual: Residual, trial: _Trial) -> bool:
+    """Errors are not independent: one rounded scale moves a whole channel, as a mistake might."""
+    reference = residual.reference
+    along = residual.dot(residual.errors, trial.errors)
+
+    def lean(run: Tensors) -> float:
+        return residual.dot(residual.of_run(run), trial.errors)
+
+    if any(abs(lean(run)) > along / 3 for run in reference.own_runs.values()):
+        return False
+    variance = 0.0
+    for plus, minus in reference.pairs(_NULL_PAIRS):
+        up, down = lean(plus), lean(minus)
+        variance += ((up - down) / (2 * reference.gain)) ** 2 + (up + down) ** 2 / reference.gain**2
+    return along > _SIGNIFICANT * math.sqrt(variance / len(_NULL_PAIRS))
+
+
+def _short(value: float) -> str:
+    """As people write it: 1e-3, 0.9, 2."""
+    if value and abs(value) < 0.01:
+        digits, exponent = f"{value:.2e}".split("e")
+        return f"{float(digits):g}e{int(exponent)}"
+    return f"{value:.4g}"

@@ -1,0 +1,260 @@
+"""One callable beside another on the same inputs: outputs, gradients and state."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lab.errors import LabError, first_line
+from lab.formats import format_of, round_to
+from lab.requests import Arithmetic, get_arithmetic
+from lab.results import Cause, Outcome, TensorDiff, Verdict, gradient_name, role_of, state_name
+from lab.verdict.backward import differentiate
+from lab.verdict.constants import constant_suspects
+from lab.verdict.judgement import judge
+from lab.verdict.pairing import pair_state
+from lab.verdict.promotion import repeatable
+from lab.verdict.reference import Reference
+from lab.verdict.subject import (
+    Inputs,
+    buffers_kept,
+    named_outputs,
+    state_of,
+    with_state,
+    writable_copy,
+)
+
+
+class Trial:
+    """Runs the candidate once, as its user would, and the reference as often as it takes."""
+
+    def __init__(
+        self,
+        candidate: Callable[..., Any],
+        reference: Callable[..., Any],
+        inputs: Inputs,
+        arithmetic: Arithmetic | None,
+        seed: int,
+    ) -> None:
+        self.candidate, self.reference, self.inputs, self.seed = candidate, reference, inputs, seed
+        self.own_state, self.state = state_of(candidate), state_of(reference)
+        self.pairs = pair_state(self.own_state, self.state)
+        self.dtype = _coarsest(inputs.tensors) or _coarsest(self.own_state)
+        self._declared = arithmetic
+        self._upstream: dict[str, Tensor] = {}
+        self._differentiable = True
+        try:
+            self.actual = self._run_candidate()
+        except LabError:
+            raise
+        except Exception as error:
+            raise LabError(f"The candidate fails on these inputs: {first_line(error)}") from error
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return self._declared or get_arithmetic(format_of(self.dtype or torch.float32).name)
+
+    def outcome(self, label: str, *, explain: bool = True) -> Outcome:
+        try:
+            reference = Reference(self._program, self.arithmetic, self.seed)
+        except Exception as error:
+            raise LabError(
+                f"The reference fails on these inputs in float64: {first_line(error)}. "
+                "It must be plain torch code."
+            ) from error
+        actual, unmatched = self._aligned(reference.expected)
+        if not actual and not unmatched:
+            raise LabError("There is nothing to compare: neither side returns or changes a tensor.")
+        outcome = judge(
+            actual,
+            reference,
+            label=label,
+            execution="supplied",
+            explanations=constant_suspects(self._program, self.seed),
+            explain=explain,
+            rerun=self._call_candidate,
+        )
+        changes: dict[str, Any] = {"notes": (*self._notes(reference), *outcome.notes)}
+        if unmatched:
+            changes["verdict"], changes["reason"] = Verdict.MISMATCH, unmatched[0].note
+            changes["tensors"] = (*unmatched, *outcome.tensors)
+        elif outcome.verdict is Verdict.MISMATCH:
+            known = (*self._own_causes(actual, outcome), *outcome.causes)
+            changes["causes"] = tuple(c for c in known if c.name != "unknown") or outcome.causes
+        return outcome.model_copy(update=changes)
+
+    def _run_candidate(self) -> dict[str, Tensor]:
+        try:
+            return self._call_candidate()
+        except RuntimeError as error:
+            if not any(sign in str(error).lower() for sign in _NO_GRADIENT):
+                raise
+        self._differentiable = False
+        return self._call_candidate()
+
+    def _call_candidate(self) -> dict[str, Tensor]:
+        with repeatable(self.seed), buffers_kept(self.candidate):
+            leaves = {name: _leaf(t, t.dtype, t.device) for name, t in self.inputs.tensors.items()}
+            with torch.set_grad_enabled(self._differentiable):
+                given = {name: writable_copy(leaf) for name, leaf in leaves.items()}
+                outputs = named_outputs(self._invoke(given))
+            self.dtype = self.dtype or _coarsest(outputs)
+            self._draw_upstream(outputs)
+            leaves |= {name: self.own_state[own] for name, own in self.pairs.items()}
+            wanted = {name: leaf for name, leaf in leaves.items() if leaf.requires_grad}
+            gradients = differentiate(outputs, wanted, self._upstream)
+            after = state_of(self.candidate)
+            state = {name: after[own] for name, own in self.pairs.items() if name not in wanted}
+            state |= {name: t for name, t in given.items() if not outputs or self._differs(name, t)}
+            return (
+                outputs | gradients | {state_name(n): t.detach().clone() for n, t in state.items()}
+            )
+
+    def _invoke(self, given: dict[str, Tensor]) -> Any:
+        """A function gets NumPy inputs as they came, unless it turns out to want tensors."""
+        if self.inputs.has_arrays and not isinstance(self.candidate, torch.nn.Module):
+            args, kwargs = self.inputs.arguments(given, as_given=True)
+            try:
+                return self.candidate(*args, **kwargs)
+            except (TypeError, AttributeError):
+                pass
+        args, kwargs = self.inputs.arguments(given)
+        return self.candidate(*args, **kwargs)
+
+    def _draw_upstream(self, outputs: dict[str, Tensor]) -> None:
+        generator = torch.Generator().manual_seed(self.seed + 0x5EED)  # unlike the user's inputs
+        for name, output in outputs.items():
+            if output.is_floating_point() and name not in self._upstream:
+                values = torch.randn(output.shape, generator=generator, dtype=torch.float32)
+                if output.numel() == 1:  # a small one would only make gradients underflow
+                    values = 1.25 + values.tanh() / 8
+                self._upstream[name] = round_to(values, self.arithmetic.storage)
+
+    def _program(self, dtype: torch.dtype) -> dict[str, Tensor]:
+        # In the inputs' own dtype, a wider one among them stays wide, as it does for the candidate.
+        leaves = {
+            name: _leaf(t, t.dtype if dtype == self.dtype else dtype)
+            for name, t in self.inputs.tensors.items()
+        }
+        state = {
+            name: _leaf(self.own_state[self.pairs[name]] if name in self.pairs else t, dtype)
+            for name, t in self.state.items()
+        }
+        given = {name: leaf.clone() for name, leaf in leaves.items()}
+        returned, after = with_state(self.reference, state, *self.inputs.arguments(given))
+        outputs = self._renamed(named_outputs(returned))
+        wanted = {n: t for n, t in (leaves | state).items() if gradient_name(n) in self.actual}
+        upstream = {n: g for n, g in self._upstream.items() if _shape(outputs.get(n)) == g.shape}
+        gradients = differentiate(outputs, wanted, upstream)
+        changed = {state_name(name): t for name, t in (given | after).items()}
+        return outputs | gradients | {n: t for n, t in changed.items() if n in self.actual}
+
+    def _renamed(self, outputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Outputs pair by position where their containers differ, as a tuple and a dict do."""
+        own = [name for name in self.actual if role_of(name) == "output"]
+        if len(own) == len(outputs) and not outputs.keys() & own:
+            return dict(zip(own, outputs.values(), strict=True))
+        return outputs
+
+    def _aligned(self, expected: dict[str, Tensor]) -> tuple[dict[str, Tensor], list[TensorDiff]]:
+        """What is to be judged, and the outputs that only one side has."""
+        own, theirs = (
+            {n for n in side if role_of(n) == "output"} for side in (self.actual, expected)
+        )
+        unmatched = [
+            TensorDiff(
+                name=name,
+                shape=tuple((self.actual if name in own else expected)[name].shape),
+                verdict=Verdict.MISMATCH,
+                note=f"only the {'candidate' if name in own else 'reference'} returns {name}",
+            )
+            for name in sorted(own ^ theirs)
+        ]
+        comparable = not unmatched and all(self.actual[n].shape == expected[n].shape for n in own)
+        idle = (
+            {
+                state_name(name)
+                for name in self.inputs.tensors  # a candidate may work in place where the reference does not
+                if theirs
+                and state_name(name) in expected
+                and not self._differs(name, expected[state_name(name)])
+            }
+            | {
+                state_name(name)
+                for name in self.pairs
+                if state_name(name) in expected
+                and not any(
+                    self._differs(name, side[state_name(name)]) for side in (self.actual, expected)
+                )
+            }
+        )
+        actual = {
+            name: tensor
+            for name, tensor in self.actual.items()
+            if name in expected and name not in idle and (comparable or name in own)
+        }
+        return actual, unmatched
+
+    def _differs(self, name: str, after: Tensor) -> bool:
+        """Whether an input or a paired buffer has changed."""
+        before = (
+            self.own_state[self.pairs[name]] if name in self.pairs else self.inputs.tensors[name]
+        )
+        before, after = before.detach().cpu(), after.detach().cpu()
+        return before.shape != after.shape or not torch.allclose(
+            before.to(after.dtype), after, rtol=0, atol=0, equal_nan=True
+        )
+
+    def _notes(self, reference: Reference) -> list[str]:
+        notes = []
+        paired = (self.own_state[own] for own in self.pairs.values())
+        asked = any(t.requires_grad for t in (*self.inputs.tensors.values(), *paired))
+        if asked and not any(role_of(name) == "gradient" for name in self.actual):
+            notes.append("The candidate has no gradient, so only its outputs are judged.")
+        elif asked and not any(role_of(name) == "gradient" for name in reference.expected):
+            notes.append("The reference has no gradient, so only the outputs are judged.")
+        for side, state, paired_names in (
+            ("candidate", self.own_state, self.pairs.values()),
+            ("reference", self.state, self.pairs.keys()),
+        ):
+            if alone := [n for n, t in state.items() if n not in paired_names and t.requires_grad]:
+                notes.append(f"Not judged, as only the {side} has them: {', '.join(alone)}.")
+        return notes
+
+    def _own_causes(self, actual: dict[str, Tensor], outcome: Outcome) -> list[Cause]:
+        """What can be seen without fitting anything."""
+        differing = [name for name in self.state if name not in self.pairs]
+        if differing and self.state.keys() == self.own_state.keys():
+            text = f"its {', '.join(differing[:3])} differs from the reference's"
+            return [Cause(name="parameter", text=text)]
+        first = next((t for t in outcome.tensors if t.verdict is Verdict.MISMATCH), None)
+        if first and first.role == "gradient":
+            if not actual[first.name].any():
+                return [Cause(name="missing_gradient", text=f"{first.name} is never computed")]
+            if outcome.causes and outcome.causes[0].name == "unknown":
+                text = f"the outputs are right, so look at the backward pass, though {outcome.causes[0]}"
+                return [Cause(name="backward", text=text, fit=0.0)]
+        return []
+
+
+# How torch says that code has left it, or that an op has no backward pass.
+_NO_GRADIENT = ("requires grad", "require gradient", "not implemented", "autograd formula")
+
+
+def _leaf(tensor: Tensor, dtype: torch.dtype, device: Any = "cpu") -> Tensor:
+    dtype = dtype if tensor.is_floating_point() else tensor.dtype
+    if dtype == tensor.dtype and tensor.device == torch.device(device):
+        return writable_copy(tensor.detach()).requires_grad_(tensor.requires_grad)
+    return tensor.detach().to(device, dtype, copy=True).requires_grad_(tensor.requires_grad)
+
+
+def _coarsest(tensors: dict[str, Tensor]) -> torch.dtype | None:
+    dtypes = [tensor.dtype for tensor in tensors.values() if tensor.is_floating_point()]
+    return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=None)
+
+
+def _shape(tensor: Tensor | None) -> torch.Size | None:
+    return None if tensor is None else tensor.shape
