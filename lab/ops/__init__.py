@@ -1,6 +1,6 @@
 """The ops that the lab compares, and what it takes to add one."""
 
-from lab.arithmetic.fusion import fused
+from lab.arithmetic import fused
 from lab.ops.conv_bn_fold import CONV_BN_FOLD
 from lab.ops.inputs import Inputs
 from lab.ops.op import OPS, Mistake, Op, Source, register

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lab.arithmetic.fusion import fused
+from lab.arithmetic import fused
 from lab.arithmetic.rounding import round_tensor
 from lab.errors import LabError, first_line
 from lab.files import limits
 from lab.formats import Format
 from lab.ops.inputs import Inputs, Role
-from lab.ops.op import Form, Op, Source, Tensors, op_for
+from lab.ops.op import Form, Op, Source, Tensors, altered, op_for
 from lab.requests import Comparison, Settings
-from lab.results import gradient_name
+from lab.verdict.backward import differentiate
 
 Function = Callable[[Tensors], Tensors]
 """A form with its settings bound."""
@@ -73,12 +73,8 @@ class Case:
         leaves = {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
         with torch.enable_grad():
             results = function(tensors)
-        first = next(iter(results.values()))
-        if first.requires_grad:
-            upstream = self.upstream.to(first)
-            found = torch.autograd.grad(first, [*leaves.values()], upstream, materialize_grads=True)
-            results = {**results, **dict(zip(map(gradient_name, leaves), found, strict=True))}
-        return {name: tensor.detach() for name, tensor in results.items()}
+        gradients = differentiate(results, leaves, {next(iter(results)): self.upstream})
+        return {name: tensor.detach() for name, tensor in {**results, **gradients}.items()}
 
     def program(self, form: Form) -> Callable[[torch.dtype], Tensors]:
         """A form on these inputs, as the verdict takes it."""
@@ -140,14 +136,14 @@ def _adopt(
     fields = type(request).model_fields
     # What the page hid must not reach the case.
     hidden = {name: field.default for name, field in fields.items() if not request.applies(name)}
-    changes = {**hidden, "inputs": "normal", "file": None}
-    changes["candidates"] = request.candidates or fields["candidates"].default
+    # A request with a file may have no candidates, which one without a file may not.
+    changes = {**hidden, "inputs": "normal", "file": None, "candidates": ("fp32",)}
     for name, value in settings.items():
         current = getattr(request, name)
         changes[name] = current.replace(**value) if isinstance(current, Settings) else value
     if op.implied is not None:
-        changes |= op.implied(given, request.model_copy(update=changes))
-    return request.replace(**changes)
+        changes |= op.implied(given, altered(request, **changes))
+    return altered(request.replace(**changes), candidates=request.candidates)
 
 
 def _first_output(op: Op[Any], request: Comparison, tensors: Tensors) -> Tensor:

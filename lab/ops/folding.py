@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lab.arithmetic.fusion import fused
+from lab.arithmetic import fused
 from lab.ops.batch_norm import Norm, NormSteps, batch_norm, new_state, per_channel, statistics
 from lab.ops.convolution import Margins, convolve, output_major
 from lab.ops.fake_quant import QuantiserSteps, fake_quantise, levels_of, observe

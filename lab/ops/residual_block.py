@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lab.arithmetic.fusion import fused as fused_region
+from lab.arithmetic import fused as fused_region
 from lab.ops import resnet
 from lab.ops.batch_norm import (
     Norm,

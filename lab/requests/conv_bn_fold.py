@@ -209,8 +209,8 @@ class ConvBnFold(NormComparison):
         return {
             "batch, in_channels, height and width: the input": planes * prod(size),
             "out_channels, in_channels and kernel: the weight": self.out_channels * taps,
-            "pad and dilation: the padded input": planes * prod(padded),
             "batch, out_channels and stride: the output": self.out_channels * outputs,
+            "pad and dilation: the padded input": 0 if self.transposed else planes * prod(padded),
             # torch lays all windows out in memory when it convolves in float64.
             "kernel, height and width: the windows": windows * taps,
         }

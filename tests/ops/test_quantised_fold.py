@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from lab.arithmetic.emulation import emulate
+from lab.arithmetic import emulate
 from lab.ops import CONV_BN_FOLD
 from lab.ops.case import make_case
 from lab.ops.fake_quant import fake_quantise

@@ -1,6 +1,6 @@
 import torch
 
-from lab.arithmetic.emulation import emulate
+from lab.arithmetic import emulate
 from lab.ops.case import make_case
 from lab.ops.fake_quant import fake_quantise
 from lab.ops.op import Source

@@ -1,0 +1,224 @@
+"""The comparison on an op's page: each variant on each candidate, beside the reference."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+
+import torch
+
+from lab.errors import UnavailableError, first_line
+from lab.experiments.judging import Judge
+from lab.experiments.op_curves import op_curves
+from lab.experiments.runners import Runner, runner_for, running
+from lab.files import limits
+from lab.ops.case import Case, make_case
+from lab.ops.dumps import Dump, read_case
+from lab.ops.op import Tensors, op_for
+from lab.progress import SILENT, Progress
+from lab.requests import Comparison
+from lab.results import Exhibit, Outcome, Result, Table, Tolerance, Verdict
+from lab.results.metrics import compare_tensors
+from lab.results.outcome import overall_verdict
+from lab.verdict.promotion import repeatable
+
+YOUR_FILE = "your file"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One candidate's outcome, with what later steps need of it."""
+
+    outcome: Outcome
+    results: Tensors
+    variant: str
+    runner: Runner | None = None  # None for results that were supplied
+
+
+def run(request: Comparison, progress: Progress = SILENT) -> Result:
+    """Judge every candidate, then train those that can be trained."""
+    limits.STEPS.check(request.steps, "steps: the loss curve")
+    judging, training = progress.part(0, 0.8), progress.part(0.8, 1)
+    with repeatable(request.seed), running():
+        if request.file is None and request.inputs == "designed":
+            case, entries, exhibits, notes = _most_revealing(request, judging)
+        else:
+            case, dump, notes = _case(request)
+            entries, exhibits = list(_entries(case, dump, judging)), []
+        notes += _mistake_notes(case)
+        if request.tolerance_against == "first" and (tolerance := _tolerance(request)):
+            entries = _against_first(entries, tolerance)
+        exhibits += _single_values(entries)
+
+        def result() -> Result:
+            return Result.of(
+                request.title,
+                [entry.outcome for entry in entries],
+                exhibits=tuple(exhibits),
+                notes=tuple(notes),
+                request=request.to_dict(),
+                seed=request.seed,
+            )
+
+        trainable = [
+            (entry.outcome.label, entry.variant, entry.runner)
+            for entry in entries
+            if entry.runner and entry.runner.trains and entry.outcome.status == "ran"
+        ]
+        if request.steps and trainable:
+            training(0, "Training", result())
+            exhibits += op_curves(case, trainable, training)
+    return result()
+
+
+def _case(request: Comparison) -> tuple[Case, Dump | None, list[str]]:
+    if request.file is not None:
+        return read_case(request)
+    if make_source := op_for(request).sources.get(request.inputs):
+        source = make_source(request)
+        return make_case(request, source), None, [source.about]
+    return make_case(request), None, []
+
+
+def _most_revealing(
+    request: Comparison, progress: Progress
+) -> tuple[Case, list[Entry], list[Exhibit], list[str]]:
+    """Run every designed input, and keep the one that exposes most."""
+    designs = {name: d for name, d in op_for(request).designs.items() if d.when(request)}
+    if not designs:
+        raise UnavailableError("inputs: this op has no designed inputs. Choose a distribution.")
+    runs, rows = {}, []
+    for index, (name, design) in enumerate(designs.items()):
+        case = make_case(request, design)
+        part = progress.part(index / len(designs), (index + 1) / len(designs))
+        runs[name] = case, list(_entries(case, None, part))
+        for outcome in (entry.outcome for entry in runs[name][1] if entry.outcome.status == "ran"):
+            cause = outcome.causes[0].text if outcome.causes else ""
+            rows.append((name, outcome.label, str(outcome.verdict), cause, design.about))
+    shown = max(runs, key=lambda name: _exposure([entry.outcome for entry in runs[name][1]]))
+    table = Table(
+        name="designed_inputs",
+        title="Designed inputs",
+        help="Each is small, and made to expose mistakes that hide on random data.",
+        columns=("input", "candidate", "verdict", "cause", "what it is"),
+        rows=tuple(rows),
+    )
+    note = f"Of {len(designs)} designed inputs, {shown} is shown. {designs[shown].about}"
+    return *runs[shown], [table], [note]
+
+
+def _exposure(outcomes: list[Outcome]) -> tuple[int, int, float]:
+    """The gravest verdict counts first, then how many mismatch, then how well causes fit."""
+    wrong = [outcome for outcome in outcomes if outcome.verdict is Verdict.MISMATCH]
+    fit = sum(outcome.causes[0].fit for outcome in wrong if outcome.causes)
+    return list(Verdict).index(overall_verdict(outcomes)), len(wrong), round(fit, 2)
+
+
+def _entries(case: Case, dump: Dump | None, progress: Progress) -> Iterator[Entry]:
+    request = case.request
+    tolerance = _tolerance(request)
+    if dump is not None:
+        progress(0, f"Judging {YOUR_FILE}")
+        variant = case.variants[0]
+        judge = Judge(case, variant, dump.arithmetic)
+        outcome = judge.outcome(dump.results, YOUR_FILE, "supplied", tolerance)
+        yield Entry(outcome, dump.results, variant)
+    pairs = list(product(case.variants, map(runner_for, request.candidates)))
+    judges: dict[object, Judge] = {}
+    for index, (variant, runner) in enumerate(pairs):
+        label = f"{variant}, {runner.name}"
+        progress(index / len(pairs), f"Running {label}")
+        case.op.form(variant, request)  # an unknown name is the request's fault, not a candidate's
+        judges = {key: judge for key, judge in judges.items() if judge.variant == variant}
+        if runner.arithmetic not in judges:
+            judges[runner.arithmetic] = Judge(case, variant, runner.arithmetic)
+        yield _entry(judges[runner.arithmetic], runner, label, tolerance)
+
+
+def _entry(judge: Judge, runner: Runner, label: str, tolerance: Tolerance | None) -> Entry:
+    case, variant = judge.case, judge.variant
+
+    def absent(status: str, reason: str) -> Entry:
+        fields = {"execution": runner.execution, "arithmetic": runner.arithmetic.name}
+        outcome = Outcome.model_validate(
+            {"label": label, "status": status, "reason": reason, **fields}
+        )
+        return Entry(outcome, {}, variant, runner)
+
+    try:
+        function = runner.function(case.op.form(variant, case.request), case.request)
+        if judge.refusal:
+            return absent("failed", judge.refusal)
+        ran = runner.run(case, function)
+        outcome = judge.outcome(ran.results, label, runner.execution, tolerance)
+    except UnavailableError as error:
+        return absent("unavailable", str(error))
+    except Exception as error:
+        return absent("failed", first_line(error))
+    update = {"seconds": ran.seconds, "notes": tuple(dict.fromkeys((*outcome.notes, *ran.notes)))}
+    return Entry(outcome.model_copy(update=update), ran.results, variant, runner)
+
+
+def _tolerance(request: Comparison) -> Tolerance | None:
+    if request.rtol is None and request.atol is None:
+        return None
+    return Tolerance(rtol=request.rtol or 0.0, atol=request.atol or 0.0)
+
+
+def _against_first(entries: list[Entry], tolerance: Tolerance) -> list[Entry]:
+    """The entries with the user's tolerance checked against the first that ran."""
+    first = next((entry for entry in entries if entry.results), entries[0])
+
+    def outside(entry: Entry, name: str) -> int | None:
+        if entry is first or name not in first.results:
+            return None
+        actual, expected = (e.results[name].double().numpy() for e in (entry, first))
+        return compare_tensors(
+            name, actual, expected, None, tolerance=tolerance, cells=0
+        ).outside_tolerance
+
+    def rechecked(entry: Entry) -> Entry:
+        tensors = tuple(
+            tensor.model_copy(update={"outside_tolerance": outside(entry, tensor.name)})
+            for tensor in entry.outcome.tensors
+        )
+        note = f"The tolerance is checked against {first.outcome.label}."
+        update = {"tensors": tensors, "notes": (*entry.outcome.notes, note)}
+        return replace(entry, outcome=entry.outcome.model_copy(update=update))
+
+    return [rechecked(entry) if entry.results else entry for entry in entries]
+
+
+def _single_values(entries: list[Entry]) -> list[Exhibit]:
+    """Outputs that are one number, such as a loss, which a heatmap would not show."""
+    rows = [
+        (entry.outcome.label, tensor.name, worst.actual, worst.expected)
+        for entry in entries
+        for tensor in entry.outcome.tensors
+        if tensor.role == "output" and not tensor.shape and tensor.metrics
+        if (worst := tensor.metrics.worst)
+    ]
+    columns = ("candidate", "output", "value", "reference")
+    return [Table(name="values", title="Values", columns=columns, rows=tuple(rows))] if rows else []
+
+
+def _mistake_notes(case: Case) -> list[str]:
+    """Where the planted mistake is, or why it shows nowhere."""
+    request, op = case.request, case.op
+    if request.mistake == "none":
+        return []
+
+    def is_changed(variant: str) -> bool:
+        forms = op.form(variant), op.form(variant, request)
+        try:
+            right, wrong = (case.program(form)(torch.float64) for form in forms)
+            return not all(torch.allclose(wrong[n], right[n], 1e-11, 1e-11) for n in right)
+        except Exception:  # the candidates have reported it
+            return True
+
+    if changed := [variant for variant in case.variants if is_changed(variant)]:
+        return [f"The mistake {request.mistake} is planted in: {', '.join(changed)}."]
+    needed = op.mistake(request.mistake).variants
+    cure = "Run the designed inputs to expose it."
+    if needed and not set(needed) & set(case.variants):
+        cure = f"It can be made only in the variants {', '.join(needed)}."
+    return [f"The mistake {request.mistake} changes nothing with these settings. {cure}"]

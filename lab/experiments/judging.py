@@ -1,0 +1,119 @@
+"""Judging one variant of a case: the reference for its budget, and the mistakes it may have."""
+
+from functools import cache, cached_property, partial
+from typing import Any, Literal
+
+import torch
+
+from lab.ops import Mistake
+from lab.ops.case import Case
+from lab.ops.op import Tensors
+from lab.requests import Arithmetic
+from lab.results import Outcome, TensorDiff, Tolerance, gradient_name
+from lab.verdict import Reference, Suspect, judge
+from lab.verdict.reference import in_float64
+
+_FLOAT64_SLACK = 2.0**-33  # how far apart two float64 runs of one formula may be, in roundoffs
+
+
+class Judge:
+    """Serves every candidate that runs one variant in one arithmetic."""
+
+    def __init__(self, case: Case, variant: str, arithmetic: Arithmetic) -> None:
+        self.case = case.rounded(arithmetic.storage_format)
+        self.variant = variant
+        self.arithmetic = arithmetic
+        self._too_large = [
+            name
+            for name, tensor in case.tensors.items()
+            if (self.case.tensors[name].isfinite() != tensor.isfinite()).any()
+        ]
+
+    @property
+    def refusal(self) -> str | None:
+        """Why the case cannot be run in this arithmetic at all."""
+        if not self._too_large:
+            return None
+        storage = self.arithmetic.storage_format
+        return (
+            f"{self._too_large[0]} overflows {storage.name}, whose largest value is "
+            f"{storage.max_value:.5g}, before the op starts"
+        )
+
+    @cached_property
+    def reference(self) -> Reference:
+        """A rewrite rounds in its own places, so its own steps give the honest budget.
+
+        It earns that only by equalling the definition in float64, or by declaring a quantiser.
+        """
+        op, seed = self.case.op, self.case.request.seed
+        form, definition = op.form(self.variant), self.case.program(op.definition)
+        own = Reference(self.case.program(form), self.arithmetic, seed)
+        if form is op.definition or self.variant in op.unquantised:
+            return own
+        if _agrees(own, in_float64(definition, seed)):
+            return own
+        return Reference(definition, self.arithmetic, seed)
+
+    def outcome(
+        self,
+        results: Tensors,
+        label: str,
+        execution: Literal["native", "emulated", "supplied"],
+        tolerance: Tolerance | None,
+    ) -> Outcome:
+        """The verdict on one candidate's results."""
+        outcome = judge(
+            {name: results[name] for name in self.reference.expected if name in results},
+            self.reference,
+            label=label,
+            execution=execution,
+            suspects=self._suspects(any_variant=execution == "supplied"),
+            plain=self._plain,
+            tolerance=tolerance,
+        )
+        return outcome.model_copy(update={"tensors": tuple(map(self._with_axes, outcome.tensors))})
+
+    @cached_property
+    def _plain(self) -> Tensors | None:
+        if form := self.case.op.unquantised.get(self.variant):
+            return {**self.reference.expected, **self.case.program(form)(torch.float64)}
+        return None
+
+    def _suspects(self, any_variant: bool) -> list[Suspect]:
+        """A device's results may come from any rewrite, so they can have any rewrite's mistakes."""
+        op, request = self.case.op, self.case.request
+        variants = [self.variant]
+        if any_variant and self.variant not in op.unquantised:
+            variants += [name for name in op.variants if name not in op.unquantised]
+        suspects = []
+        for mistake in op.mistakes:
+            if variant := next((name for name in variants if mistake.fits(name, request)), None):
+                run = cache(partial(self._mistaken, mistake, variant))
+                guesses = tuple(mistake.guesses(request)) if mistake.guesses else ()
+                suspects.append(Suspect(mistake.name, mistake.describe(request), run, guesses))
+        return suspects
+
+    def _mistaken(self, mistake: Mistake[Any], variant: str, value: float | None = None) -> Tensors:
+        return self.case.program(mistake.plant(self.case.op.form(variant), value))(torch.float64)
+
+    def _with_axes(self, tensor: TensorDiff) -> TensorDiff:
+        for name, axes in self.case.op.axes.items():
+            if tensor.name in (name, gradient_name(name)) and len(axes) == len(tensor.shape):
+                return tensor.model_copy(update={"axes": axes})
+        return tensor
+
+
+def _agrees(own: Reference, expected: Tensors) -> bool:
+    share = min(_FLOAT64_SLACK / own.arithmetic.storage_format.unit_roundoff, 1.0)
+    for name, theirs in expected.items():
+        ours = own.expected.get(name)
+        if ours is None or ours.shape != theirs.shape:
+            return False
+        same = (ours == theirs) | (ours.isnan() & theirs.isnan())
+        if (
+            not same.all()
+            and not (same | ((ours - theirs).abs() <= share * own.budget(name))).all()
+        ):
+            return False
+    return True
