@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from lab.arithmetic.matmul import matmul
     from lab.experiments.check import check
     from lab.experiments.diff import diff
+    from lab.experiments.train import train
     from lab.formats import round_to
     from lab.jobs.entry import run, sweep
     from lab.requests import Arithmetic, MatrixUnit
@@ -29,6 +30,7 @@ _HOMES = {
     "check": "lab.experiments.check",
     "matmul": "lab.arithmetic.matmul",
     "sweep": "lab.jobs.entry",
+    "train": "lab.experiments.train",
     "diff": "lab.experiments.diff",
     "load": "lab.results.saved",
     "run": "lab.jobs.entry",
@@ -55,6 +57,7 @@ __all__ = [
     "run",
     "sweep",
     "testing",
+    "train",
 ]
 
 

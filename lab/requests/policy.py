@@ -78,6 +78,22 @@ class Descent(Settings):
         None, "Weight decay", "By default, that framework's.", group=_GROUP, ge=0, le=1e30
     )
 
+    def applies(self, field: str) -> bool:
+        """Whether this optimiser has such a setting."""
+        if field in ("momentum", "nesterov"):
+            return self.optimiser == "momentum"
+        return field != "epsilon" or self.optimiser not in ("sgd", "momentum")
+
+    def varied(self, **changes: Any) -> Descent:
+        """Like `replace`, but no change goes unheeded. As in torch, SGD takes a momentum."""
+        if changes.get("optimiser", self.optimiser) == "sgd" and changes.get("momentum"):
+            changes["optimiser"] = "momentum"
+        varied = self.replace(**changes)
+        for field in changes:
+            if not varied.applies(field):
+                raise LabError(f"{field}: it changes nothing in {varied.optimiser}. Leave it out.")
+        return varied
+
 
 class Entry(NamedTuple):
     """A candidate as a text describes it."""

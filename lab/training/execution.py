@@ -13,6 +13,7 @@ from lab.arithmetic.emulation import Emulation
 from lab.errors import LabError, first_line
 from lab.formats import Format, format_of
 from lab.requests import Arithmetic
+from lab.verdict.promotion import promoted
 
 Tree = TypeVar("Tree")
 
@@ -34,6 +35,10 @@ class Execution:
     def mode(self, seed: int) -> AbstractContextManager[Any]:
         """The context of one pass. Enter it for the forward half, and again for the backward."""
         return Emulation(self.arithmetic, seed) if self.arithmetic else nullcontext()
+
+    def promotion(self) -> AbstractContextManager[None]:
+        """The context in which all of the module and its loss compute in `dtype`."""
+        return promoted(self.dtype) if self.promotes else nullcontext()
 
     def cast(self, tree: Tree, dtype: torch.dtype | None = None) -> Tree:
         """A copy of every tensor on this device. Those of floats take the run's dtype."""
@@ -59,3 +64,9 @@ class Execution:
 
 
 FLOAT64 = Execution(torch.float64)
+
+
+def emulated(arithmetic: Arithmetic) -> Execution:
+    """An arithmetic on the narrowest dtype that can carry it."""
+    fits = format_of(torch.float32).holds(arithmetic.storage_format)
+    return Execution(torch.float32 if fits else torch.float64, arithmetic)

@@ -3,7 +3,7 @@
 import io
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
@@ -49,6 +49,7 @@ class Step:
     scale: float
     skipped: bool = False
     rounded_away: float = math.nan  # the share of weights that had a gradient and did not move
+    state_lost: float = 0.0  # the share of the optimiser's state that did not, if it is narrow
 
 
 class Learner:
@@ -82,21 +83,20 @@ class Learner:
     def step(self, batch: Batch) -> Step:
         """Train on one batch."""
         done, gradient = self._differentiate(batch)
-        scale, number = self.scale.value, self.steps + 1
-        rounded_away, skipped = math.nan, False
+        step, number = Step(done.loss, self.scale.value), self.steps + 1
         if not math.isfinite(done.loss):
             layer = _first_non_finite(done.outputs)
             self.divergence = Divergence(number, layer or "loss", "output" if layer else "loss")
         elif gradient.isfinite().all():
-            rounded_away = self._descend(done, gradient)
+            step = self._descend(step, done, gradient)
         elif self.setup.policy.dynamic_scale:
-            skipped = True
+            step = replace(step, skipped=True)
             self.scale.back_off()
         else:
             name = _first_non_finite(reversed(done.gradients.items()))
             self.divergence = Divergence(number, layer_of(name), "gradient")
         self.steps = number
-        return Step(done.loss, scale, skipped, rounded_away)
+        return step
 
     def refresh(self) -> None:
         """Give the module the weights that are now stored."""
@@ -138,9 +138,10 @@ class Learner:
                 return done, gradient
             self.scale.back_off()
 
-    def _descend(self, done: Pass, gradient: Tensor) -> float:
+    def _descend(self, step: Step, done: Pass, gradient: Tensor) -> Step:
         weights, pushed = self.weights, gradient != 0
         before = weights.vector.clone()
+        state = [t.clone() for t in weights.state()] if weights.state_format.bits < 32 else []
         reached = {n: g for n, g in weights.split(gradient).items() if n in done.gradients}
         weights.update(reached, self.rate, mixed_seed(self.pass_seed, self.setup.rounding_seed))
         self.scale.succeed()
@@ -148,7 +149,12 @@ class Learner:
         if not weights.vector.isfinite().all():
             name = _first_non_finite(weights.tensors.items())
             self.divergence = Divergence(self.steps + 1, layer_of(name), "weights")
-        return float((pushed & (weights.vector == before)).sum() / pushed.sum())
+        still = [(new == old).flatten() for new, old in zip(weights.state(), state, strict=False)]
+        return replace(
+            step,
+            rounded_away=float((pushed & (weights.vector == before)).sum() / pushed.sum()),
+            state_lost=float(torch.cat(still).double().mean()) if still else 0.0,
+        )
 
 
 def _first_non_finite(tensors: Iterable[tuple[str, Tensor]]) -> str:

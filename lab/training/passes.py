@@ -4,19 +4,20 @@ The module runs in the run's arithmetic. The loss function runs in at least floa
 under autocast; a loss that should be rounded too belongs in the module.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from lab.errors import LabError
 from lab.training.execution import Execution
-from lab.verdict.promotion import promoted, repeatable
+from lab.verdict.promotion import repeatable
 
 Loss = Callable[..., Tensor]
 OUTPUT = "output"  # the layer name of the module itself
@@ -66,8 +67,8 @@ def run_pass(
     """Differentiate the scaled loss. `watch` also keeps the gradient at each layer's output."""
     inputs, keywords = execution.cast((batch.inputs, batch.keywords))
     mode = execution.mode(seed)
-    with repeatable(seed), promoted(execution.dtype) if execution.promotes else nullcontext():
-        with _recording(module) as outputs, mode:
+    with repeatable(seed), execution.promotion():
+        with recording(module) as outputs, mode:
             output = module(*inputs, **keywords)
         wide = torch.promote_types(execution.dtype, torch.float32)
         value, upstream = _differentiate_loss(loss, output, execution.cast(batch.targets, wide))
@@ -79,6 +80,33 @@ def run_pass(
     gradients = {name: g for name, g in zip(parameters, found, strict=False) if g is not None}
     unmodelled = frozenset(getattr(mode, "unmodelled", ()))
     return Pass(value, gradients, outputs, found[len(parameters) :], upstream, unmodelled)
+
+
+def infer(module: nn.Module, batch: Batch, execution: Execution) -> Any:
+    """The module's output in evaluation mode."""
+    inputs, keywords = execution.cast((batch.inputs, batch.keywords))
+    with (
+        _evaluating(module),
+        repeatable(0),
+        torch.no_grad(),
+        execution.mode(0),
+        execution.promotion(),
+    ):
+        return module(*inputs, **keywords)
+
+
+def inference(module: nn.Module, batch: Batch, dtype: torch.dtype) -> dict[str, Tensor]:
+    """The same in any dtype and by name, as a budget needs it."""
+    state, inputs, keywords = Execution(dtype).cast(
+        (state_of(module), batch.inputs, batch.keywords)
+    )
+    with _evaluating(module), torch.no_grad():
+        output = functional_call(module, state, inputs, keywords)
+    return named_outputs(leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor))
+
+
+def named_outputs(tensors: Iterable[Tensor]) -> dict[str, Tensor]:
+    return {f"{OUTPUT}[{index}]" if index else OUTPUT: t for index, t in enumerate(tensors)}
 
 
 def backward(output: Any, upstream: list[Tensor | None], of: list[Tensor]) -> list[Tensor | None]:
@@ -93,6 +121,47 @@ def backward(output: Any, upstream: list[Tensor | None], of: list[Tensor]) -> li
 def differentiable(tree: Any) -> list[Tensor]:
     """The tensors in a nested output that carry a gradient."""
     return [leaf for leaf in tree_leaves(tree) if _carries_gradient(leaf)]
+
+
+def copy_state(source: nn.Module, target: nn.Module) -> None:
+    """Copy the parameters and buffers that have the same name and shape in both modules."""
+    tensors = state_of(source)
+    with torch.no_grad():
+        for name, tensor in state_of(target).items():
+            if name in tensors and tensors[name].shape == tensor.shape:
+                tensor.copy_(tensors[name])
+
+
+def state_of(module: nn.Module) -> dict[str, Tensor]:
+    """Parameters and buffers, by name."""
+    return {**dict(module.named_parameters()), **dict(module.named_buffers())}
+
+
+@contextmanager
+def recording(module: nn.Module) -> Iterator[list[tuple[str, Tensor]]]:
+    """Collect the differentiable outputs of every layer while the module runs."""
+    outputs: list[tuple[str, Tensor]] = []
+
+    def keep(name: str, layer: nn.Module, inputs: Any, output: Any) -> None:
+        outputs.extend((name, tensor) for tensor in differentiable(output))
+
+    with ExitStack() as hooks:
+        for name, layer in module.named_modules():
+            if not isinstance(layer, torch.jit.ScriptModule):  # which takes no hooks
+                hooks.enter_context(layer.register_forward_hook(partial(keep, name or OUTPUT)))
+        yield outputs
+
+
+@contextmanager
+def _evaluating(module: nn.Module) -> Iterator[None]:
+    """Evaluation mode, after which each layer has the flag that it had."""
+    flags = {layer: layer.training for layer in module.modules()}
+    module.eval()
+    try:
+        yield
+    finally:
+        for layer, flag in flags.items():
+            layer.training = flag
 
 
 def _carries_gradient(leaf: Any) -> bool:
@@ -118,17 +187,3 @@ def _differentiate_loss(
             "return tensors (or tuples and dicts of them), and nothing should detach them."
         )
     return value.item(), list(torch.autograd.grad(value, sources, allow_unused=True))
-
-
-@contextmanager
-def _recording(module: nn.Module) -> Iterator[list[tuple[str, Tensor]]]:
-    outputs: list[tuple[str, Tensor]] = []
-
-    def keep(name: str, layer: nn.Module, inputs: Any, output: Any) -> None:
-        outputs.extend((name, tensor) for tensor in differentiable(output))
-
-    with ExitStack() as hooks:
-        for name, layer in module.named_modules():
-            if not isinstance(layer, torch.jit.ScriptModule):  # which takes no hooks
-                hooks.enter_context(layer.register_forward_hook(partial(keep, name or OUTPUT)))
-        yield outputs

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from lab import optim
 from lab.arithmetic.rounding import round_tensor
+from lab.errors import LabError, first_line
 from lab.formats import Format, format_of, get_format
 from lab.requests.policy import Descent, Policy
 from lab.training.execution import Execution
@@ -79,12 +80,12 @@ class Weights:
     ) -> None:
         # A native run's optimiser works in float32, so that it is the user's own loop to the bit.
         is_native = execution.arithmetic is None and execution.dtype != torch.float64
-        wide = torch.float32 if is_native else torch.float64
+        wide = torch.float32 if is_native and not policy.stochastic_updates else torch.float64
         self.shapes = {name: p.shape for name, p in parameters.items()}
         self.vector = execution.cast(torch.cat([p.flatten() for p in parameters.values()]), wide)
         self.tensors = {name: nn.Parameter(t) for name, t in self.split(self.vector).items()}
-        self.optimiser = make_optimiser(list(self.tensors.values()))
-        self._rates = [float(group["lr"]) for group in self.optimiser.param_groups]
+        self.optimiser = _build(make_optimiser, list(self.tensors.values()))
+        self.first_rates = [float(group["lr"]) for group in self.optimiser.param_groups]
         self.working_format = get_format(policy.weights) if policy.weights else execution.storage
         has_masters = policy.master_weights and self.working_format.bits < 32
         self.stored_format = get_format("fp32") if has_masters else self.working_format
@@ -112,7 +113,7 @@ class Weights:
 
     def update(self, gradients: Mapping[str, Tensor], rate: float = 1.0, seed: int = 0) -> None:
         """One step of the optimiser, at `rate` times the learning rate that it began with."""
-        for group, first in zip(self.optimiser.param_groups, self._rates, strict=True):
+        for group, first in zip(self.optimiser.param_groups, self.first_rates, strict=True):
             group["lr"] = first * rate
         for name, tensor in self.tensors.items():
             tensor.grad = gradients.get(name)
@@ -141,3 +142,17 @@ class Weights:
         for index, tensor in enumerate(tensors):
             if to != format_of(tensor.dtype):
                 round_tensor(tensor, to, mode, mixed_seed(seed, index), out=tensor)
+
+
+def _build(make: MakeOptimiser, parameters: list[nn.Parameter]) -> Optimizer:
+    cure = "It should take a list of parameters, and return a torch optimiser of those."
+    try:
+        optimiser = make(parameters)
+        held = {id(p) for group in optimiser.param_groups for p in group["params"]}
+    except LabError:
+        raise
+    except Exception as error:
+        raise LabError(f"optimiser: {first_line(error).rstrip('.')}. {cure}") from error
+    if not held & set(map(id, parameters)):
+        raise LabError(f"optimiser: it updates other tensors than it is given. {cure}")
+    return optimiser

@@ -1,0 +1,242 @@
+"""Training side by side, from a request or from the user's own module."""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain, islice, pairwise
+from typing import Any
+
+from torch import nn
+
+from lab.errors import LabError
+from lab.experiments.round_trip import RoundTrip
+from lab.files import limits
+from lab.progress import SILENT, Cancelled, Listener, Progress
+from lab.requests import Training
+from lab.requests.base import suggestion
+from lab.requests.policy import Descent, Policy
+from lab.results import Outcome, Result, Verdict
+from lab.results.outcome import overall_answer, overall_verdict
+from lab.training.appendix import Appendix, Follower
+from lab.training.batches import UNSIZED_STEPS, as_batch, as_batches
+from lab.training.entrants import entrants_for, given_optimiser, plain_module, respelled
+from lab.training.execution import FLOAT64
+from lab.training.exhibits import exhibits_of
+from lab.training.findings import final_loss, outcome_of
+from lab.training.learner import Schedule, Setup
+from lab.training.passes import Batch, Loss
+from lab.training.policy import MakeOptimiser, optimiser_for
+from lab.training.quantised import Deployment, quantised
+from lab.training.side_by_side import SideBySide
+from lab.training.tasks import Task, task_for
+from lab.verdict.promotion import repeatable
+
+_SECONDS_BETWEEN_PARTIALS = 0.5
+
+
+def run(request: Training, progress: Progress = SILENT) -> Result:
+    """Train a built-in model, or one made to suit the request's file."""
+    limits.STEPS.check(request.steps, "steps: the run")
+    progress(0.0, "Preparing the data")
+    task = task_for(request)
+    reference = reference_for(request, task)
+    entrants = entrants_for(request.candidates, reference, request.policy, request.descent)
+    runs = SideBySide(reference, entrants, request.steps, task.held_out)
+    followers: list[Follower] = []
+    if request.quantiser and request.quantiser.enabled:
+        followers.append(Deployment(runs, task.module, request.quantiser))
+    if request.save_at:
+        followers.append(RoundTrip(runs.candidates[0], request.save_at, request.stale_save))
+    experiment = _Experiment(runs, request.steps, followers, list(task.notes), request.to_dict())
+    return experiment.complete(islice(task.batches, request.steps), progress)
+
+
+def reference_for(request: Training, task: Task) -> Setup:
+    """The float64 run of a request. A declared quantiser is part of it."""
+    quantiser = request.quantiser
+    module = quantised(task.module, quantiser) if quantiser and quantiser.enabled else task.module
+    schedule = _cosine(request.steps) if request.schedule == "cosine" else None
+    return Setup(module, task.loss, optimiser_for(request.descent), schedule, seed=request.seed)
+
+
+def train(
+    module: nn.Module,
+    loss: Loss,
+    batches: Any,
+    candidates: Any = ("bf16", "fp16"),
+    *,
+    steps: int | None = None,
+    held_out: Any = None,
+    schedule: Schedule | None = None,
+    save_at: int | None = None,
+    seed: int = 0,
+    progress: Listener | None = None,
+    **settings: Any,
+) -> Result:
+    """Train copies of a module in float64 and as each candidate, and judge how they part.
+
+        lab.train(model, nn.CrossEntropyLoss(), loader, ["bf16", "fp16+dynamic"], lr=1e-3)
+
+    The module, its optimiser and the global random generator are left as they were. An interrupt
+    ends the run, and returns what it had found.
+
+    - `batches`: an iterable of `(input, target)`, for `loss(module(input), target)`. It is gone
+      through once, or again and again for `steps` steps.
+    - `candidates`: texts such as `"bf16+no-master+stochastic"`, arithmetics, dtypes (native), other
+      modules, or dicts of `arithmetic`, `module`, `label` and any of the settings.
+    - `held_out`: one `(input, target)` on which to measure accuracy or loss.
+    - `schedule`: the factor on the learning rate, given the number of steps taken.
+    - `save_at`: save the first candidate at this step and at the end, reload it, and resume it.
+    - `settings`: `optimiser` (a name, by default "adam", or a torch optimiser, its class, or a
+      function of the parameters), `lr`, `convention`, `momentum`, `nesterov`, `eps` and
+      `weight_decay`; and the policy: `master_weights`, `weights`, `state`, `stochastic_updates`,
+      `loss_scale`, `dynamic_scale` and `growth_interval`.
+    """
+    _check_arguments(loss, schedule, seed, steps=steps, save_at=save_at)
+    policy, descent, optimiser = _read_settings(respelled(settings), plain_module(module))
+    exact = replace(FLOAT64, promotes=True)
+    reference = Setup(plain_module(module), loss, optimiser, schedule, exact, seed=seed)
+    keeper = _Keeper(progress)
+    with repeatable(seed):  # a DataLoader shuffles by the global generator
+        stream, steps = as_batches(batches, steps)
+        limits.STEPS.check(steps or 0, "steps: the run")
+        if save_at and steps and save_at > steps:
+            raise LabError(f"save_at: the run ends at step {steps}. Save by then.")
+        entrants = entrants_for(candidates, reference, policy, descent)
+        runs = SideBySide(
+            reference, entrants, steps, None if held_out is None else as_batch(held_out)
+        )
+        followers: list[Follower] = [RoundTrip(runs.candidates[0], save_at)] if save_at else []
+        notes = [] if module.training else ["The module is in evaluation mode, and trained so."]
+        try:
+            return _Experiment(runs, steps, followers, notes).complete(stream, Progress(keeper))
+        except (KeyboardInterrupt, Cancelled):
+            if keeper.partial is None:
+                raise
+            return keeper.partial
+
+
+@dataclass
+class _Keeper:
+    """Passes progress on, and keeps the last partial result."""
+
+    listener: Listener | None
+    partial: Result | None = None
+
+    def __call__(self, done: float, text: str, partial: Result | None) -> None:
+        self.partial = partial or self.partial
+        if self.listener:
+            self.listener(done, text, partial)
+
+
+@dataclass
+class _Experiment:
+    runs: SideBySide
+    steps: int | None
+    followers: list[Follower]
+    notes: list[str] = field(default_factory=list)
+    request: dict[str, Any] | None = None
+
+    def complete(self, batches: Iterator[Batch], progress: Progress) -> Result:
+        """Train to the end, reporting the result so far now and then."""
+        taken, due = 0, 0.0
+        for taken, (batch, following) in enumerate(pairwise(chain(batches, [None])), start=1):
+            assert batch is not None
+            self.runs.advance(batch, is_last=following is None)
+            if not self.runs.reference.is_alive:
+                break
+            for follower in self.followers:
+                follower.follow(batch)
+            partial, start = None, time.monotonic()
+            if start >= due and progress.listener:
+                partial = self._so_far(taken)
+                # A long run's result takes longer to build, and must not crowd out the training.
+                due = start + max(_SECONDS_BETWEEN_PARTIALS, 20 * (time.monotonic() - start))
+            progress(taken / (self.steps or UNSIZED_STEPS), f"Step {taken}", partial)
+        self._note_length(taken)
+        return self._result([follower.conclude() for follower in self.followers])
+
+    def _note_length(self, taken: int) -> None:
+        if not taken:
+            raise LabError("batches: there are none. A generator can be gone through only once.")
+        if self.steps and taken < self.steps and self.runs.reference.is_alive:
+            self.notes.append(f"The batches ran out after {taken} of {self.steps} steps.")
+        if not self.steps and taken == UNSIZED_STEPS:
+            self.notes.append(f"Stopped after {taken} batches. Give steps to train for longer.")
+
+    def _so_far(self, taken: int) -> Result:
+        """A run that has been sound so far is not yet known to be sound."""
+        result = self._result([])
+        verdict = Verdict.worst([result.verdict, Verdict.INCONCLUSIVE])
+        out_of = f" of {self.steps}" if self.steps else ""
+        answer = f"{verdict.capitalize()} after {taken}{out_of} steps: {result.answer.partition(': ')[2]}"
+        return result.model_copy(update={"verdict": verdict, "answer": answer})
+
+    def _result(self, appendices: Sequence[Appendix]) -> Result:
+        runs = self.runs
+        trained = [outcome_of(candidate, runs.reference) for candidate in runs.candidates]
+        outcomes = [*trained, *(outcome for a in appendices for outcome in a.outcomes)]
+        return Result(
+            title=Training.title,
+            verdict=overall_verdict(outcomes),
+            answer=self._answer(trained, appendices),
+            candidates=tuple(outcomes),
+            exhibits=(*exhibits_of(runs), *(e for a in appendices for e in a.exhibits)),
+            notes=(*self.notes, *(note for a in appendices for note in a.notes)),
+            files={name: file for a in appendices for name, file in a.files.items()},
+            request=self.request,
+            seed=runs.reference.learner.setup.seed,
+        )
+
+    def _answer(self, trained: Sequence[Outcome], appendices: Sequence[Appendix]) -> str:
+        outcomes = [*trained, *(outcome for a in appendices for outcome in a.outcomes)]
+        sound = [outcome.label for outcome in trained if outcome.verdict is Verdict.ROUNDING]
+        if overall_verdict(outcomes) is not Verdict.ROUNDING:
+            stay = f"{' and '.join(sound)} {'stay' if len(sound) > 1 else 'stays'} inside the band"
+            clauses = [overall_answer(outcomes).removesuffix(".")]
+            clauses += [stay] if 0 < len(sound) < len(trained) else []
+        else:
+            end = final_loss(self.runs.reference)
+            gaps = [abs(final_loss(candidate) - end) for candidate in self.runs.candidates]
+            worst = trained[gaps.index(max(gaps))]
+            which = f"even in {worst.label}, the furthest of {len(trained)} candidates, "
+            clauses = [f"Rounding: {which if len(trained) > 1 else ''}{worst.reason}"]
+            clauses += [appendix.clause for appendix in appendices if appendix.clause]
+        return "; ".join(clauses) + "."
+
+
+def _cosine(steps: int) -> Schedule:
+    return lambda taken: (1 + math.cos(math.pi * taken / steps)) / 2
+
+
+def _check_arguments(loss: Any, schedule: Any, seed: Any, **counts: Any) -> None:
+    if not callable(loss) or isinstance(loss, type):
+        raise LabError(
+            f"loss: give a function of (output, target), such as nn.MSELoss(), not {loss!r:.80}."
+        )
+    if schedule is not None and not callable(schedule):
+        raise LabError("schedule: give a function from the steps taken to a factor on the rate.")
+    if not isinstance(seed, int) or not 0 <= seed < 2**32:
+        raise LabError(f"seed: should be a whole number from 0 to 2^32 - 1, but is {seed!r:.80}.")
+    for name, count in counts.items():
+        if count is not None and not (isinstance(count, int) and count >= 1):
+            raise LabError(f"{name}: should be a whole number from 1, but is {count!r:.80}.")
+
+
+def _read_settings(
+    settings: dict[str, Any], module: nn.Module
+) -> tuple[Policy, Descent | None, MakeOptimiser]:
+    known = (*Policy.model_fields, *Descent.model_fields)
+    for name in settings.keys() - known:
+        raise LabError(f"{name}: there is no such setting. {suggestion(name, (*known, 'steps'))}")
+    policy = Policy(
+        **{name: settings.pop(name) for name in Policy.model_fields.keys() & settings.keys()}
+    )
+    given = settings.pop("optimiser", "adam")
+    if isinstance(given, str):
+        descent = Descent().varied(optimiser=given.lower(), **settings)
+        return policy, descent, optimiser_for(descent)
+    for name in settings.keys() - {"learning_rate"}:
+        raise LabError(f"{name}: set it on your optimiser, or give the optimiser by its name.")
+    return policy, None, given_optimiser(given, module, settings.get("learning_rate"))

@@ -1,0 +1,103 @@
+"""The band that rounding alone produces, and the step at which a run leaves it.
+
+Training is chaotic, so no bound on one step's error says how far a sound run may drift. Twins
+measure it: runs in the candidate's arithmetic that have its rounding noise and none of its faults.
+They keep the reference's module and optimiser, round updates without bias, and neither underflow
+nor overflow for want of a better loss scale.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from lab.formats import Format, get_format
+from lab.requests import Arithmetic, get_arithmetic
+from lab.requests.policy import Policy
+from lab.training.curves import gap
+from lab.training.execution import emulated
+from lab.training.learner import Learner, Setup
+
+Values = NDArray[np.float64]
+
+WINDOW = 15  # steps over which gaps are pooled, and for which a run must stay outside
+MARGIN = 4.0
+# In fp32 a run stays close until a ReLU flips, which is rare. Twins that start this far to either
+# side, 128 roundings, flip before it does. In 16 bits the nudge only makes them round differently.
+_NUDGE = 2.0**-17
+_LOSS_ROUNDOFF = get_format("fp32").unit_roundoff
+
+
+def twin_policy(candidate: Learner) -> Policy:
+    """The candidate's policy without its faults."""
+    policy, weights = candidate.setup.policy, candidate.weights
+    has_little_range = candidate.setup.execution.storage.exponent_bits < 8
+    # Skipping steps is what a dynamic scale is meant to do, so the twins do it too.
+    scale = policy.loss_scale if policy.dynamic_scale else 2.0**24 if has_little_range else None
+    return policy.replace(
+        weights=_with_full_range(weights.working_format),
+        state=_with_full_range(weights.state_format),
+        stochastic_updates=True,
+        loss_scale=scale,
+    )
+
+
+def make_twins(reference: Setup, arithmetic: Arithmetic, policy: Policy) -> list[Learner]:
+    """Two sound runs, which start on opposite sides of the reference."""
+    execution = replace(emulated(arithmetic), promotes=reference.execution.promotes)
+    if arithmetic == get_arithmetic("fp32"):  # which torch does itself, three times as fast
+        execution = replace(execution, arithmetic=None)
+    setup = replace(reference, execution=execution, policy=policy, retries=not policy.dynamic_scale)
+    twins = []
+    for number, sign in enumerate((1, -1), start=1):
+        twin = Learner(replace(setup, rounding_seed=number))
+        vector = twin.weights.vector
+        generator = torch.Generator().manual_seed(reference.seed)
+        vector *= 1 + sign * _NUDGE * torch.randn(vector.shape, generator=generator).double()
+        twin.refresh()
+        twins.append(twin)
+    return twins
+
+
+def band(reference: Values, twins: Sequence[Values], storage: Format) -> Values:
+    """How large the gap in loss may be at each step. It is NaN from where a twin diverged.
+
+    It is never below the error of storing the loss itself, which may be computed in float32.
+    """
+    limits = max(storage.unit_roundoff, MARGIN * _LOSS_ROUNDOFF) * _pooled(reference)
+    for twin in twins:
+        own = MARGIN * _pooled(gap(twin, reference))
+        limits = np.maximum(limits, np.append(own, np.full(len(limits) - len(own), np.nan)))
+    return limits
+
+
+def departure(gaps: Values, limits: Values) -> int | None:
+    """The step from which a run is mostly outside the band for a whole window, or to its end."""
+    outside = gaps > limits[: len(gaps)]
+    # A NaN pads each window at the ends, and is neither in nor out.
+    mostly = np.nanmean(_windows(outside.astype(float)), axis=1) > 0.5
+    for start in np.flatnonzero(outside & mostly):
+        stretch = mostly[start : start + WINDOW]
+        if stretch.all() and len(stretch) >= 3:
+            return int(start) + 1
+    return None
+
+
+def _pooled(values: Values) -> Values:
+    with np.errstate(over="ignore"):  # a reference that is blowing up
+        pooled: Values = np.sqrt(np.nanmean(_windows(values**2), axis=1))
+    return pooled
+
+
+def _windows(values: Values) -> Values:
+    """The steps around each step. Looking ahead allows for chaos that sets in a little sooner."""
+    if not len(values):
+        return np.empty((0, WINDOW))
+    return sliding_window_view(np.pad(values, WINDOW // 2, constant_values=np.nan), WINDOW)
+
+
+def _with_full_range(format: Format) -> str:
+    return format.name if format.exponent_bits >= 8 else f"e8m{format.mantissa_bits}"

@@ -1,0 +1,179 @@
+"""Reading candidates and optimisers in the forms in which users give them."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from lab.errors import LabError
+from lab.formats import format_of
+from lab.requests import Arithmetic, get_arithmetic
+from lab.requests.base import suggestion
+from lab.requests.policy import Descent, Policy, read_candidate
+from lab.training.curves import REFERENCE
+from lab.training.execution import Execution, emulated
+from lab.training.layers import with_mistake, with_variant
+from lab.training.learner import Setup
+from lab.training.passes import copy_state, trainable
+from lab.training.policy import MakeOptimiser, optimiser_for
+from lab.training.side_by_side import Entrant
+from lab.verdict.reference import NATIVE
+
+_KEYS = ("label", "arithmetic", "module", "optimiser")
+_SPELLINGS = {"optimizer": "optimiser", "lr": "learning_rate", "eps": "epsilon", "name": "label"}
+
+
+def respelled(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Settings under the lab's names, where torch has others for them."""
+    return {_SPELLINGS.get(name, name): value for name, value in settings.items()}
+
+
+def entrants_for(
+    candidates: Any, reference: Setup, policy: Policy, descent: Descent | None
+) -> list[Entrant]:
+    """`descent` is the reference's optimiser, if it was given by name and so can be varied."""
+    if isinstance(candidates, Mapping) and not {"base", "storage", *_KEYS} & candidates.keys():
+        described = [_describe(spec) | {"label": label} for label, spec in candidates.items()]
+    else:
+        is_one = isinstance(candidates, str | Mapping | Arithmetic | nn.Module)
+        is_one = is_one or not isinstance(candidates, Iterable)
+        described = [_describe(spec) for spec in ([candidates] if is_one else candidates)]
+    if not described:
+        raise LabError("candidates: give at least one, such as 'bf16'.")
+    entrants: list[Entrant] = []
+    for description in described:
+        entrant = _entrant(description, reference, policy, descent)
+        label, taken = entrant.label, {REFERENCE, *(other.label for other in entrants)}
+        if label in taken:
+            label = f"{label} ({len(entrants) + 1})"
+        entrants.append(replace(entrant, label=label))
+    return entrants
+
+
+def given_optimiser(given: Any, module: nn.Module, learning_rate: float | None) -> MakeOptimiser:
+    """Makes each run's own optimiser from a class, a function of the parameters, or an instance."""
+    if isinstance(given, Optimizer):
+        if learning_rate is not None:
+            raise LabError("learning_rate: this optimiser has its own. Set it there, not in both.")
+        return _like(given, module)
+    if not callable(given):
+        raise LabError(
+            f"optimiser: give a name, a torch optimiser, or a function from parameters to one, not "
+            f"{given!r:.80}."
+        )
+    return given if learning_rate is None else partial(given, lr=learning_rate)  # type: ignore[no-any-return]
+
+
+def plain_module(module: Any, field: str = "module") -> nn.Module:
+    """The module itself, without `torch.compile`, which no emulation can see into."""
+    if not isinstance(module, nn.Module) or isinstance(module, torch.jit.ScriptModule):
+        found = type(module).__name__
+        raise LabError(f"{field}: give a torch.nn.Module that is not scripted, not a {found}.")
+    inner: nn.Module = getattr(module, "_orig_mod", module)
+    if not trainable(inner):
+        raise LabError(f"{field}: it has no parameter that requires a gradient, so none to train.")
+    if any(nn.parameter.is_lazy(parameter) for parameter in inner.parameters()):
+        raise LabError(
+            f"{field}: it has lazy layers. Call it once, so that they get their weights."
+        )
+    return inner
+
+
+def _describe(spec: Any) -> dict[str, Any]:
+    if isinstance(spec, nn.Module):
+        return {"module": spec, "label": type(spec).__name__}
+    if not isinstance(spec, Mapping):
+        return {"arithmetic": spec}
+    return {"arithmetic": spec} if {"base", "storage"} & spec.keys() else respelled(spec)
+
+
+def _entrant(
+    given: dict[str, Any], reference: Setup, policy: Policy, descent: Descent | None
+) -> Entrant:
+    known = (*_KEYS, *Policy.model_fields, *Descent.model_fields)
+    for key in given.keys() - known:
+        raise LabError(f"candidates: a candidate has no {key!r}. {suggestion(str(key), known)}")
+    entry = read_candidate(_runner(given.get("arithmetic", "torch-fp32")), policy)
+    stored = {key: value for key, value in given.items() if key in Policy.model_fields}
+    changes = entry.descent | {k: v for k, v in given.items() if k in Descent.model_fields}
+    module = _paired(given["module"], reference.module) if "module" in given else reference.module
+    optimiser = _optimiser(changes, given.get("module", module), descent) or reference.optimiser
+    if "variant" in entry.layers:
+        module = with_variant(module, entry.layers["variant"])
+    if "mistake" in entry.layers:
+        module = with_mistake(module, entry.layers["mistake"])
+    name = entry.arithmetic.name
+    execution = Execution(NATIVE[name]) if entry.native else emulated(entry.arithmetic)
+    setup = replace(
+        reference,
+        module=module,
+        optimiser=optimiser,
+        execution=replace(execution, promotes=reference.execution.promotes and not entry.native),
+        policy=entry.policy.replace(**stored),
+    )
+    words = [f"{key}={value}" for key, value in given.items() if key not in _KEYS]
+    label = str(given.get("label", "+".join([entry.label, *words])))
+    return Entrant(label, setup, entry.arithmetic)
+
+
+def _runner(given: Any) -> str | Arithmetic:
+    if isinstance(given, torch.dtype):
+        return f"torch-{format_of(given)}"
+    return given if isinstance(given, str) else get_arithmetic(given)
+
+
+def _optimiser(
+    changes: dict[str, Any], module: nn.Module, descent: Descent | None
+) -> MakeOptimiser | None:
+    """A candidate's own optimiser, if it has one."""
+    if not changes:
+        return None
+    if not isinstance(changes.get("optimiser", ""), str):
+        if others := changes.keys() - {"optimiser", "learning_rate"}:
+            raise LabError(f"candidates: set {min(others)} on the candidate's own optimiser.")
+        is_class = isinstance(changes["optimiser"], type)
+        rate = changes.get("learning_rate", descent.learning_rate if descent and is_class else None)
+        return given_optimiser(changes["optimiser"], module, rate)
+    if descent is None and "optimiser" not in changes:
+        raise LabError(
+            f"candidates: to change {min(changes)}, name the optimiser, as in optimiser='adam', or "
+            "give the candidate an optimiser of its own."
+        )
+    return optimiser_for((descent or Descent()).varied(**changes))
+
+
+def _paired(given: Any, reference: nn.Module) -> nn.Module:
+    """A copy of a candidate's own module, with the reference's weights."""
+    module = Execution().adopt(plain_module(given, "candidates"), torch.float64)
+    ours, theirs = ({n: p.shape for n, p in trainable(m).items()} for m in (module, reference))
+    if unpaired := sorted(name for name, _ in ours.items() ^ theirs.items()):
+        raise LabError(
+            f"candidates: to start from the same weights, a module needs the reference's parameter "
+            f"names and shapes, but {unpaired[0]} differs. Rename it, or use lab.check."
+        )
+    copy_state(reference, module)
+    return module
+
+
+def _like(optimiser: Optimizer, module: nn.Module) -> MakeOptimiser:
+    """Copies of an optimiser, with its groups and state, that update other tensors."""
+    own = list(trainable(module).values())
+    held = [p for group in optimiser.param_groups for p in group["params"] if p.requires_grad]
+    if not {id(p) for p in held} <= {id(p) for p in own}:
+        raise LabError(
+            "optimiser: it holds parameters of another module. Build it from this one's."
+        )
+
+    def make(parameters: list[nn.Parameter]) -> Optimizer:
+        twin = copy.deepcopy(
+            optimiser, {id(p): new for p, new in zip(own, parameters, strict=True)}
+        )
+        twin.load_state_dict(twin.state_dict())  # which casts the state to the new dtype
+        return twin
+
+    return make

@@ -1,0 +1,191 @@
+"""The verdict over time on one candidate."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from lab.results import Cause, Outcome, Verdict
+from lab.training.band import MARGIN, WINDOW
+from lab.training.learner import Divergence
+from lab.training.runs import Candidate, Run
+
+_NOTABLE = 0.05  # the least share of gradients, updates or steps whose loss is named as a cause
+_BLOWN_UP = 10  # times the first loss
+_DIVERGENCE = {
+    "output": "the output of {} is not finite",
+    "loss": "the loss is not finite",
+    "gradient": "the gradient of {} is not finite",
+    "weights": "the update of {} is not finite",
+}
+
+
+class _Finding(NamedTuple):
+    verdict: Verdict
+    reason: str
+    causes: tuple[Cause, ...] = ()
+    culprit: str | None = None
+
+
+def outcome_of(candidate: Candidate, reference: Run) -> Outcome:
+    """What became of a candidate so far. Its tensors are those of the last step judged by itself."""
+    is_native = candidate.learner.setup.execution.arithmetic is None
+    finding = _find(candidate, reference)
+    return Outcome(
+        label=candidate.label,
+        execution="native" if is_native else "emulated",
+        arithmetic=candidate.arithmetic.name,
+        evidence="" if is_native else candidate.arithmetic.evidence,
+        status="failed" if candidate.failure else "ran",
+        tensors=candidate.probe.tensors if candidate.probe else (),
+        notes=tuple(_notes(candidate)),
+        **finding._asdict(),
+    )
+
+
+def wrong_step(candidate: Candidate) -> int | None:
+    """The first step found wrong when taken from the reference's own state."""
+    steps = [candidate.probed[-1]] if candidate.has_wrong_pass else []
+    return min(
+        steps + ([candidate.wrong_update.step] if candidate.wrong_update else []), default=None
+    )
+
+
+def final_loss(run: Run) -> float:
+    """The mean over the last few steps, since batches differ."""
+    return float(run.losses[-WINDOW:].mean()) if run.steps else float("nan")
+
+
+def describe(divergence: Divergence) -> str:
+    """A clause on where a run diverged."""
+    where = _DIVERGENCE[divergence.what].format(divergence.layer)
+    return f"diverges at step {divergence.step}, where {where}"
+
+
+def _find(candidate: Candidate, reference: Run) -> _Finding:
+    if candidate.failure:
+        return _Finding(Verdict.INCONCLUSIVE, candidate.failure)
+    if wrong_step(candidate):
+        return _wrong(candidate, reference)
+    if divergence := candidate.learner.divergence:
+        return _diverged(candidate, reference, divergence)
+    if divergence := reference.learner.divergence:
+        reason = f"the float64 reference itself {describe(divergence)}; check the data and the rate"
+        return _Finding(Verdict.INCONCLUSIVE, reason)
+    if step := candidate.departure(reference):
+        return _drifted(candidate, reference, step)
+    return _stayed(candidate, reference)
+
+
+def _wrong(candidate: Candidate, reference: Run) -> _Finding:
+    if divergence := candidate.learner.divergence:
+        effect = f"and the run {describe(divergence)}"
+    elif step := candidate.departure(reference):
+        effect = f"and the loss leaves the rounding band at step {step}"
+    else:
+        effect = "though the loss stays inside the rounding band"
+    update, probe, step = candidate.wrong_update, candidate.probe, wrong_step(candidate)
+    if update and update.step == step:
+        what = f"update is off by {100 * update.size:.2g}%"
+    else:
+        what = "pass is beyond its rounding budget"
+    causes = (update.cause,) if update else ()
+    culprit = None
+    if probe and candidate.has_wrong_pass:
+        causes, culprit = (*causes, *probe.causes), probe.culprit
+    reason = f"step {step} is wrong even from the reference's own state (the {what}), {effect}"
+    ranked = sorted((*causes, *_losses(candidate)), key=lambda cause: cause.name == "unknown")
+    return _Finding(Verdict.MISMATCH, reason, tuple(ranked), culprit)
+
+
+def _diverged(candidate: Candidate, reference: Run, divergence: Divergence) -> _Finding:
+    reason, losses = f"the run {describe(divergence)}", reference.losses[: divergence.step]
+    culprit = None if divergence.what == "loss" else divergence.layer
+    if len(losses) < divergence.step or losses[-1] - losses[0] > _BLOWN_UP * abs(losses[0]):
+        text = "the float64 reference blows up too, so check the data and lower the learning rate"
+        return _Finding(Verdict.INCONCLUSIVE, reason, (Cause(name="unstable", text=text),), culprit)
+    learner = candidate.learner
+    storage, scale = learner.setup.execution.storage, learner.scale.value
+    if divergence.what == "gradient" and scale > 1:
+        text = f"a loss scale of {scale:g} overflows {storage}, so lower it or make it dynamic"
+        cause = Cause(name="loss_scale", text=text, estimate=scale)
+    else:
+        narrowest = min(storage, learner.weights.working_format, key=lambda f: f.max_value)
+        text = f"values overflow {narrowest} or become undefined where the reference's are finite"
+        cause = Cause(name="overflow", text=text)
+    return _Finding(Verdict.MISMATCH, reason, (cause, *_losses(candidate)), culprit)
+
+
+def _drifted(candidate: Candidate, reference: Run, step: int) -> _Finding:
+    reason = (
+        f"the loss drifts out of the rounding band at step {step} and {_ends(candidate, reference)}"
+    )
+    if candidate.probe and candidate.probe.verdict is Verdict.ROUNDING:
+        reason += ", though single steps round correctly"
+    if causes := tuple(_losses(candidate)):
+        return _Finding(Verdict.MISMATCH, reason, causes)
+    text = "no loss of gradients or updates explains it, so try other seeds"
+    return _Finding(Verdict.INCONCLUSIVE, reason, (Cause(name="unknown", text=text, fit=0),))
+
+
+def _stayed(candidate: Candidate, reference: Run) -> _Finding:
+    ends, losses = _ends(candidate, reference), reference.losses
+    if all(step.skipped for step in candidate.steps):
+        reason = "every step was skipped, so train for longer or start from a lower loss scale"
+        return _Finding(Verdict.INCONCLUSIVE, reason, tuple(_losses(candidate)))
+    noise, signal = float(np.median(candidate.band(reference))) / MARGIN, float(np.ptp(losses))
+    if len(losses) > 1 and not noise < max(signal / 2, 1e-3 * abs(losses).max()):
+        reason = f"rounding alone moves the loss about as far as training does: it {ends}"
+        return _Finding(Verdict.INCONCLUSIVE, reason, tuple(_losses(candidate)))
+    cost = abs(final_loss(candidate) - final_loss(reference))
+    matters = cost > max(0.05 * abs(final_loss(reference)), 0.01 * signal)
+    effect = "but rounding this coarse matters" if matters else "so it does not matter here"
+    stays = f"the loss stays inside the rounding band for {len(losses)} steps"
+    return _Finding(Verdict.ROUNDING, f"{stays} and {ends}, {effect}")
+
+
+def _ends(candidate: Candidate, reference: Run) -> str:
+    return f"ends at {final_loss(candidate):.3g} against {final_loss(reference):.3g}"
+
+
+def _losses(candidate: Candidate) -> list[Cause]:
+    """What the policy has lost of gradients, updates, state and steps, gravest first."""
+    causes = _measured_losses(candidate) if candidate.steps else ()
+    return sorted((cause for cause in causes if cause.fit > _NOTABLE), key=lambda cause: -cause.fit)
+
+
+def _measured_losses(candidate: Candidate) -> Iterator[Cause]:
+    weights, storage = candidate.learner.weights, candidate.learner.setup.execution.storage
+    if candidate.snapshots:
+        worst = max(candidate.snapshots.values(), key=lambda snapshot: snapshot.underflow_loss)
+        text = (
+            f"up to {max(s.underflow for s in candidate.snapshots.values()):.0%} of its gradients "
+            f"underflow {storage}, which a larger loss scale cures"
+        )
+        yield Cause(name="underflow", text=text, fit=worst.underflow_loss)
+    if not weights.is_stochastic:
+        share = float(np.nan_to_num(candidate.history("rounded_away")).mean())
+        cure = (
+            "master weights or stochastic updates cure"
+            if weights.stored_format.bits < 32
+            else "a larger rate cures"
+        )
+        text = f"{share:.0%} of its updates round away in {weights.stored_format}, which {cure}"
+        yield Cause(name="stall", text=text, fit=share)
+    share = float(candidate.history("state_lost").mean())
+    text = f"{share:.0%} of its optimiser's state underflows or stalls in {weights.state_format}"
+    yield Cause(name="optimiser_state", text=f"{text}, so keep it in fp32", fit=share)
+    share = float(candidate.history("skipped").mean())
+    yield Cause(name="skipped_steps", text=f"it skips {share:.0%} of its steps", fit=share)
+
+
+def _notes(candidate: Candidate) -> Iterator[str]:
+    yield from candidate.notes
+    if candidate.probe:
+        yield (
+            f"Steps judged by themselves, from the reference's state: "
+            f"{', '.join(map(str, candidate.probed))}. The tensors are those of the last, in which "
+            f"{candidate.probe.reason}."
+        )
+    if unmodelled := candidate.learner.unmodelled:
+        yield f"These ops have no rule, and are only rounded on output: {', '.join(sorted(unmodelled))}."

@@ -1,0 +1,88 @@
+"""A learner with its history, and a candidate with all that has been found out about it."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from lab.errors import first_line
+from lab.requests import Arithmetic
+from lab.results import Outcome, Verdict
+from lab.training.band import Values, band, departure
+from lab.training.curves import gap
+from lab.training.layers import ConvBn
+from lab.training.learner import Learner, Step
+from lab.training.passes import Batch
+from lab.training.policy import Weights
+from lab.training.snapshots import Snapshot
+from lab.training.updates import WrongUpdate
+
+
+@dataclass
+class Run:
+    """Histories that are dicts are keyed by step."""
+
+    label: str
+    learner: Learner
+    steps: list[Step] = field(default_factory=list)  # up to any divergence
+    scores: dict[int, float] = field(default_factory=dict)  # on the held-out data
+    ranges: dict[int, dict[str, tuple[float, float]]] = field(default_factory=dict)  # by layer
+    failure: str = ""
+
+    @property
+    def is_alive(self) -> bool:
+        return not self.failure and self.learner.divergence is None
+
+    def history(self, measure: str) -> Values:
+        """One field of `Step`, over all steps."""
+        return np.array([getattr(step, measure) for step in self.steps], dtype=float)
+
+    @property
+    def losses(self) -> Values:
+        return self.history("loss")
+
+    def advance(self, batch: Batch) -> None:
+        """Take one step, unless the run has ended."""
+        if self.is_alive:
+            step = self.learner.step(batch)
+            if self.learner.divergence is None:
+                self.steps.append(step)
+
+    def fail(self, error: Exception) -> None:
+        self.failure = f"{first_line(error).rstrip('.')} (at step {len(self.steps) + 1})"
+
+    def note_ranges(self) -> None:
+        """Record the widest range that each quantiser now holds."""
+        layers = self.learner.module.named_modules()
+        held = {n: m.tensors() for n, m in layers if isinstance(m, ConvBn) and m.is_quantised}
+        self.ranges[len(self.steps)] = {
+            name: (float(t["range_min"].min()), float(t["range_max"].max()))
+            for name, t in held.items()
+        }
+
+
+@dataclass(kw_only=True)
+class Candidate(Run):
+    """A run that is judged against the reference."""
+
+    arithmetic: Arithmetic  # the one that it declares, if it is native
+    twins: list[Run]
+    shadow: Weights | None  # its optimiser on the reference's state, while that may yet differ
+    snapshots: dict[int, Snapshot] = field(default_factory=dict)
+    probed: list[int] = field(default_factory=list)
+    probe: Outcome | None = None  # the latest; there are none after a mismatch
+    owes_probe: bool = False
+    wrong_update: WrongUpdate | None = None
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def has_wrong_pass(self) -> bool:
+        return self.probe is not None and self.probe.verdict is Verdict.MISMATCH
+
+    def band(self, reference: Run) -> Values:
+        """How large its gap in loss may be at each step."""
+        twins = [twin.losses for twin in self.twins]
+        return band(reference.losses, twins, self.arithmetic.storage_format)
+
+    def departure(self, reference: Run) -> int | None:
+        """The step at which it leaves the band."""
+        return departure(gap(self.losses, reference.losses), self.band(reference))

@@ -1,0 +1,116 @@
+"""Measurements that cost a pass or more, and so are taken at a few dozen steps of a run."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lab.arithmetic.rounding import round_tensor
+from lab.formats import Format
+from lab.training.learner import Learner
+from lab.training.passes import Batch, Pass, copy_state, layer_of, run_pass
+
+_TRUE_ZERO = 1e-9  # of the whole gradient: float64's noise, as in the bias before a norm
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    """A candidate before one step. Gradients are set against float64 at its own weights."""
+
+    drift: dict[str, float]  # by layer: distance from the reference's weights, over their size
+    disagreement: dict[str, float]  # by layer: 1 - cosine of the gradients
+    underflow: float  # the share of all gradient elements, layers' outputs included
+    underflow_loss: float  # the largest share of one gradient's energy that those elements held
+    underflow_layer: str
+
+
+def take_snapshot(candidate: Learner, reference: Learner, batch: Batch) -> Snapshot:
+    """Measure on copies of both modules, so that neither run notices."""
+
+    def watch(learner: Learner) -> Pass:
+        execution, scale = learner.setup.execution, candidate.scale.value
+        module = execution.adopt(learner.setup.module)
+        copy_state(candidate.module, module)
+        seed = candidate.pass_seed
+        return run_pass(module, learner.loss, batch, execution, seed=seed, scale=scale, watch=True)
+
+    actual, exact, storage = watch(candidate), watch(reference), candidate.setup.execution.storage
+    ours, theirs = _by_layer(candidate.weights.tensors), _by_layer(reference.weights.tensors)
+    drift = {name: _ratio((ours[name] - w).norm(), w.norm()) for name, w in theirs.items()}
+    return Snapshot(drift, _disagreement(actual, exact), *_underflow(actual, exact, storage))
+
+
+def score(output: Any, batch: Batch, reference: Learner) -> float:
+    """Accuracy in percent if the targets are classes, else the loss."""
+    execution = reference.setup.execution
+    output, targets = execution.cast((output, batch.targets))
+    if classifies(output, batch):
+        return 100 * float((output.argmax(1) == targets[0]).double().mean())
+    with torch.no_grad(), execution.promotion():
+        return float(reference.loss(output, *targets))
+
+
+def classifies(output: Any, batch: Batch) -> bool:
+    """Whether the output holds a score for each class along axis 1, and the target a class."""
+    target = batch.targets[0] if batch.targets else None
+    if not isinstance(output, Tensor) or not isinstance(target, Tensor) or output.ndim < 2:
+        return False
+    fits = target.shape == (output.shape[0], *output.shape[2:]) and output.shape[1] > 1
+    return fits and not target.is_floating_point()
+
+
+def _by_layer(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    layers = defaultdict(list)
+    for name, tensor in tensors.items():
+        layers[layer_of(name)].append(tensor.detach().double().flatten())
+    return {name: torch.cat(parts) for name, parts in layers.items()}
+
+
+def _ratio(part: Tensor, whole: Tensor) -> float:
+    return float(part / whole) if whole else math.nan
+
+
+def _disagreement(actual: Pass, exact: Pass) -> dict[str, float]:
+    found = {n: actual.gradients.get(n, torch.zeros_like(g)) for n, g in exact.gradients.items()}
+    ours, theirs = _by_layer(found), _by_layer(exact.gradients)
+    least = _TRUE_ZERO * max((float(g.norm()) for g in theirs.values()), default=0.0)
+
+    def one_minus_cosine(a: Tensor, b: Tensor) -> float:
+        # In this form it keeps its digits when the cosine is within 1e-16 of 1.
+        return float((a / a.norm() - b / b.norm()).square().sum() / 2) if a.any() else 1.0
+
+    return {n: one_minus_cosine(ours[n], g) for n, g in theirs.items() if g.norm() > least}
+
+
+def _underflow(actual: Pass, exact: Pass, storage: Format) -> tuple[float, float, str]:
+    pairs = list(_gradient_pairs(actual, exact))
+    least = _TRUE_ZERO * max((float(g.norm()) for _, _, g in pairs), default=0.0)
+    lost, total, worst = 0, 0, (0.0, "")
+    for layer, ours, theirs in pairs:
+        if (size := float(theirs.norm())) <= least:
+            continue
+        total += int(theirs.count_nonzero())
+        stored = round_tensor(
+            ours.detach().to(torch.promote_types(ours.dtype, torch.float32)), storage
+        )
+        small = theirs[stored == 0]
+        small = small[small.abs() < storage.min_normal]  # else a ReLU flipped, or terms cancelled
+        lost += int(small.count_nonzero())
+        if (energy := (float(small.norm()) / size) ** 2) > 1.01 * worst[0]:
+            worst = energy, layer
+    return lost / max(total, 1), *worst
+
+
+def _gradient_pairs(actual: Pass, exact: Pass) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """The gradients at layers' outputs from the last to the first, then those of parameters."""
+    ours = {n: g for (n, _), g in zip(actual.outputs, actual.output_gradients, strict=True)}
+    theirs = {n: g for (n, _), g in zip(exact.outputs, exact.output_gradients, strict=True)}
+    pairs = [(name, ours.get(name), g) for name, g in reversed(theirs.items())]
+    pairs += [(layer_of(n), actual.gradients.get(n), g) for n, g in exact.gradients.items()]
+    for layer, a, b in pairs:
+        if a is not None and b is not None and a.shape == b.shape:
+            yield layer, a, b

@@ -1,0 +1,4 @@
+from lab import ui
+from lab.requests import Training
+
+ui.page(Training)
