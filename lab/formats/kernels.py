@@ -26,6 +26,7 @@ from lab.formats.lanes import (
     trunc,
     where,
 )
+from lab.formats.rounding import Grid
 
 # Positions in `rounding.MODES`.
 NEAREST_EVEN, NEAREST_AWAY, TOWARD_ZERO, TOWARD_POSITIVE, TOWARD_NEGATIVE, STOCHASTIC = range(6)
@@ -81,22 +82,21 @@ def _to_integer(x: Lanes, mode: int, first: int, key: int) -> Lanes:
 
 
 @inline
-def read_grid(grid: NDArray[Any]) -> Any:
-    """The fields of a `rounding.Grid`, which crosses into a kernel fastest as an array."""
-    return grid[0], grid[1], grid[2], grid[3], grid[4], grid[5], grid[6], grid[7], grid[8], grid[9]
+def read_grid(g: NDArray[Any]) -> Grid:
+    """A `Grid` crosses into a kernel fastest as an array."""
+    return Grid(g[0], g[1], g[2], g[3], g[4], g[5], g[6], g[7], g[8], g[9])
 
 
 @inline
-def round_lanes(x: Lanes, grid: Any, mode: int, first: int, key: int) -> Lanes:
+def round_lanes(x: Lanes, grid: Grid, mode: int, first: int, key: int) -> Lanes:
     """Scale the format's spacing at x to 1, round to an integer, and scale back: all exact."""
-    least, most, up, down, largest, above, below, infinite, flush, zero = grid
-    power = min(max(binade(x), least), most)
-    rounded = _to_integer(x * two_over(power) * up, mode, first, key) * down * power
-    beyond = where(x < 0, full(x, below), above)
-    beyond = where(magnitude(x) == np.inf, infinite, beyond)
-    size = magnitude(rounded)
-    size = where(size > largest, beyond, where(size < flush, 0, size))
-    return copysign(size, x) + zero
+    power = min(max(binade(x), grid.least), grid.most)
+    size = magnitude(_to_integer(x * two_over(power) * grid.up, mode, first, key))
+    size = size * grid.down * power
+    beyond = where(x < 0, full(x, grid.below), grid.above)
+    beyond = where(magnitude(x) == np.inf, grid.infinite, beyond)
+    size = where(size > grid.largest, beyond, where(size < grid.flush, 0, size))
+    return copysign(size, x) + grid.zero
 
 
 @kernel

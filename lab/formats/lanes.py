@@ -20,11 +20,13 @@ WIDTH = 64  # several registers, which gives the processor independent work to o
 
 Lanes = Any  # for annotations: the values exist only inside kernels
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+# Kernels allocate nothing, so they can do without reference counts in their inner loops.
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
 
 
 def kernel(function: _Function) -> _Function:
     """Compile on first use, keep the code on disk, and release the GIL."""
-    options = {"nogil": True, "error_model": "numpy"}
+    options = {"nogil": True, **_OPTIONS}
     try:
         return cast(_Function, numba.njit(function, cache=True, **options))
     except RuntimeError:  # no folder is writable, so each process compiles for itself
@@ -33,8 +35,8 @@ def kernel(function: _Function) -> _Function:
 
 def inline(function: _Function) -> _Function:
     """Compile as a part of each kernel that calls it."""
-    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
-    return cast(_Function, numba.njit(function, forceinline=True, _nrt=False, **options))
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, **_OPTIONS}
+    return cast(_Function, numba.njit(function, forceinline=True, **options))
 
 
 class _Type(types.Type):  # type: ignore[misc]
@@ -233,6 +235,27 @@ def _greatest(_: Any, x: Any) -> Any:
     return x.dtype(x), lower
 
 
+def _square(_: Any, like: Any) -> Any:
+    """An empty WIDTH x WIDTH array on the kernel's stack, starting on a cache line."""
+    array = types.Array(like.dtype, 2, "C")
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        data = cgutils.alloca_once(builder, context.get_data_type(like.dtype), WIDTH * WIDTH)
+        data.align, size = 64, like.dtype.bitwidth // 8
+        view = context.make_array(array)(context, builder)
+        context.populate_array(
+            view,
+            data=data,
+            shape=[cgutils.intp_t(WIDTH)] * 2,
+            strides=[cgutils.intp_t(WIDTH * size), cgutils.intp_t(size)],
+            itemsize=size,
+            meminfo=None,
+        )
+        return view._getvalue()
+
+    return array(like), lower
+
+
 def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     array, index = signature.args[:2]
     view = context.make_array(array)(context, builder, values[0])
@@ -249,6 +272,18 @@ def _load(_: Any, array: Any, index: Any) -> Any:
         return builder.load(_address(context, builder, signature, values), align=1)
 
     return _Type(array.dtype)(array, index), lower
+
+
+def _element(_: Any, array: Any, index: Any) -> Any:
+    """`array[index]`, without the test for negative indices that slows an inner loop."""
+
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        address = _address(context, builder, signature, values)
+        return builder.load(
+            builder.bitcast(address, context.get_value_type(array.dtype).as_pointer())
+        )
+
+    return array.dtype(array, index), lower
 
 
 def _store(_: Any, array: Any, index: Any, x: Any) -> Any:
@@ -285,7 +320,8 @@ magnitude, rint, trunc, floor, ceil = map(_unary, ("fabs", "rint", "trunc", "flo
 as_float, as_signed, as_unsigned = map(_reinterpretation, ("float", "int", "uint"))
 fma, copysign, where, full = map(intrinsic, (_fma, _copysign, _where, _full))
 convert, exponent, any_lane, greatest = map(intrinsic, (_convert, _exponent, _any_lane, _greatest))
-load, store, load_short, store_short = map(intrinsic, (_load, _store, _load_short, _store_short))
+square, load, store, element = map(intrinsic, (_square, _load, _store, _element))
+load_short, store_short = map(intrinsic, (_load_short, _store_short))
 
 
 @inline

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lab.arithmetic.kernels.tiles import locate, square
+from lab.arithmetic.kernels.tiles import locate
 from lab.formats.kernels import NEAREST_EVEN, read_grid, round_lanes, round_nearest
 from lab.formats.lanes import (
     WIDTH,
@@ -22,6 +22,7 @@ from lab.formats.lanes import (
     as_unsigned,
     convert,
     copysign,
+    element,
     exponent,
     full,
     inline,
@@ -29,6 +30,7 @@ from lab.formats.lanes import (
     load,
     load_some,
     magnitude,
+    square,
     store,
     store_some,
     trunc,
@@ -54,56 +56,98 @@ class Unit(NamedTuple):
     quick: bool  # whether `_quick_step` covers this unit at all
 
 
+class Packed(NamedTuple):
+    """A square piece of one operand."""
+
+    values: NDArray[np.float32]
+    exponents: NDArray[np.int16]
+
+
+class Block(NamedTuple):
+    """The terms `a[row, k] * b[k, :]` for k from `start` up to `stop`."""
+
+    a: Packed
+    b: Packed
+    row: int
+    start: int
+    stop: int
+
+
 @inline
 def _exponents(x: Lanes, least: int) -> Lanes:
-    stored = where(magnitude(x) < np.inf, max(exponent(x), least), _SPECIAL)
-    return convert(where(x == 0, _NONE, stored), np.int16)
+    return where(x == 0, _NONE, max(exponent(x), least))
 
 
 @inline
-def _exact_step(c: Lanes, top: Lanes, a: Any, b: Any, start: int, unit: Unit, grid: Any) -> Lanes:
+def _pack(into: Packed, row: int, values: Lanes, sizes: Lanes, least: int) -> None:
+    exponents = where(magnitude(sizes) < np.inf, _exponents(sizes, least), _SPECIAL)
+    store(into.values, (row, 0), values)
+    store(into.exponents, (row, 0), convert(exponents, np.int16))
+
+
+@inline
+def _largest_exponent(c: Lanes, block: Block, unit: Unit) -> Lanes:
+    a, b = block.a.exponents, block.b.exponents
+    top = full(np.int16, _NONE)
+    for k in range(block.start, block.stop):
+        top = max(top, element(a, (block.row, k)) + load(b, (k, 0)))
+    return max(convert(top, np.int32), _exponents(c, unit.sum_min_exponent))
+
+
+@inline
+def _exact_step(c: Lanes, top: Lanes, block: Block, unit: Unit, grid: Any) -> Lanes:
     # Infinities and NaNs need no care: float64 carries them through, and nothing else overflows.
-    shift = unit.alignment_bits - convert(min(max(top, unit.floor), 600), np.int64)
-    scale = as_float((1023 + shift) << 52)
+    a, b = block.a.values, block.b.values
+    shift = convert(unit.alignment_bits - min(max(top, unit.floor), 600), np.int64) << 52
+    scale = as_float((1023 << 52) + shift)
     total = trunc(convert(c, np.float64) * scale)
-    for first in range(start, start + unit.terms, unit.group):
+    for first in range(block.start, block.stop, unit.group):
         term = full(np.float64, 0)
         for k in range(first, first + unit.group):
-            term += convert(load(b, (k, 0)), np.float64) * a[k]
+            term += element(a, (block.row, k)) * convert(load(b, (k, 0)), np.float64)
         total += trunc(term * scale)
-    total *= as_float((1023 - shift) << 52)
+    total *= as_float((1023 << 52) - shift)
     return convert(round_lanes(total, grid, unit.mode, 0, 0), np.float32) + 0.0  # never -0
 
 
 @inline
-def _quick_step(
-    c: Lanes, top: Lanes, a: Any, b: Any, start: int, unit: Unit, grid: Any
-) -> tuple[Lanes, bool]:
+def _quick_step(c: Lanes, top: Lanes, block: Block, unit: Unit, grid: Any) -> tuple[Lanes, bool]:
     lowest = unit.alignment_bits - 125  # so that a product that underflows is cut to zero anyway
     if any_lane((top > _HIGHEST_QUICK) | ((top < lowest) & (top > _NONE // 2))):
         return c, False
-    shift = (unit.alignment_bits - convert(max(top, max(unit.floor, lowest)), np.int32)) << 23
+    a, b = block.a.values, block.b.values
+    shift = (unit.alignment_bits - max(top, max(unit.floor, lowest))) << 23
     scale = as_float((127 << 23) + shift)
-    total = convert(c * scale, np.int32)
-    wrapped = full(np.int32, 0)
-    run = min(unit.terms, 1 << (29 - unit.alignment_bits))  # this many products cannot wrap
-    for first in range(start, start + unit.terms, run):
-        part = full(np.int32, 0)
-        for k in range(first, min(first + run, start + unit.terms)):
-            part += convert(load(b, (k, 0)) * a[k] * scale, np.int32)
-        before, total = total, total + part
-        wrapped |= (total ^ before) & (total ^ part)
+    total, first = convert(c * scale, np.int32), block.start
+    while first < block.stop:
+        # So many products always fit 32 bits. Only adding them to the total can wrap.
+        part, stop = full(np.int32, 0), min(first + (1 << (29 - unit.alignment_bits)), block.stop)
+        for k in range(first, stop):
+            part += convert(element(a, (block.row, k)) * load(b, (k, 0)) * scale, np.int32)
+        before, total, first = total, total + part, stop
+        may_wrap = (4 * unit.terms + 2) << unit.alignment_bits >= 1 << 31
+        if may_wrap and any_lane((total ^ before) & (total ^ part) < 0):
+            return c, False
     # With its 25th bit cleared, an integer converts to float32 toward zero.
     size = max(total, 0 - total)
     kept = convert(size ^ (size & as_signed(as_unsigned(size) >> 24)), np.float32)
     unscale = copysign(as_float((127 << 23) - shift), as_float(total))
     if unit.mode != NEAREST_EVEN:
-        d = as_float(as_signed(kept) & (-1 << (23 - unit.sum_bits))) * unscale
-        return d, not any_lane(wrapped < 0)
+        return magnitude(as_float(as_signed(kept) & (-1 << (23 - unit.sum_bits)))) * unscale, True
     # Rounding to odd first makes the second rounding correct.
     odd = where(convert(kept, np.int32) == size, kept, as_float(as_signed(kept) | 1))
-    d = round_nearest(odd * unscale, grid[0], 1.5 * (1 << (23 - unit.sum_bits)))
-    return d, not any_lane((wrapped < 0) | (magnitude(d) > grid[4]))
+    d = round_nearest(magnitude(odd) * unscale, grid.least, 1.5 * (1 << (23 - unit.sum_bits)))
+    return d, not any_lane(magnitude(d) > grid.largest)
+
+
+@inline
+def _step(c: Lanes, block: Block, unit: Unit, grid: Any) -> Lanes:
+    top = _largest_exponent(c, block, unit)
+    if unit.quick:
+        d, done = _quick_step(c, top, block, unit, grid)
+        if done:
+            return d
+    return _exact_step(c, top, block, unit, grid)
 
 
 @kernel
@@ -119,30 +163,26 @@ def sum_blocks(
     tiles: tuple[int, int],
 ) -> None:
     """Run a stretch of the terms through the unit. Exponents are read from the `sizes`."""
-    fields, least = read_grid(grid), unit.operand_min_exponent
-    row, row_exponents = np.empty(WIDTH, np.float32), np.empty(WIDTH, np.int16)
-    panel, panel_exponents = square(np.float32), square(np.int16)
-    span = WIDTH - WIDTH % unit.terms
+    fields, least, span = read_grid(grid), unit.operand_min_exponent, WIDTH - WIDTH % unit.terms
+    left = Packed(square(np.float32), square(np.int16))
+    right = Packed(square(np.float32), square(np.int16))
+    sums = square(np.float32)
     for tile in range(*tiles):
-        batch, first_row, end_row, column, width = locate(tile, out)
+        batch, row, height, column, width = locate(tile, out)
+        for i in range(height):
+            store(sums, (i, 0), load_some(out, (batch, row + i, column), width))
         for first in range(terms[0], terms[1], span):
             count = min(span, terms[1] - first)
-            for k in range(-(-count // unit.terms) * unit.terms):
+            for i in range(height):
+                at = (batch, row + i, first)
+                _pack(left, i, load_some(a, at, count), load_some(a_sizes, at, count), least)
+            for k in range(count + -count % unit.terms):
                 at, some = (batch, first + k, column), width if k < count else 0
-                store(panel, (k, 0), load_some(b, at, some))
-                store(panel_exponents, (k, 0), _exponents(load_some(b_sizes, at, some), least))
-            for i in range(first_row, end_row):
-                at = (batch, i, first)
-                store(row, (0,), load_some(a, at, count))
-                store(row_exponents, (0,), _exponents(load_some(a_sizes, at, count), least))
-                c = load_some(out, (batch, i, column), width)
-                for start in range(0, count, unit.terms):
-                    top = full(np.int16, _NONE)
-                    for k in range(start, start + unit.terms):
-                        top = max(top, load(panel_exponents, (k, 0)) + row_exponents[k])
-                    top = max(top, _exponents(c, unit.sum_min_exponent))
-                    d, done = c, False
-                    if unit.quick:
-                        d, done = _quick_step(c, top, row, panel, start, unit, fields)
-                    c = d if done else _exact_step(c, top, row, panel, start, unit, fields)
-                store_some(out, (batch, i, column), width, c)
+                _pack(right, k, load_some(b, at, some), load_some(b_sizes, at, some), least)
+            # Rows go innermost: a step waits for the last one of its own row, but for no other.
+            for start in range(0, count, unit.terms):
+                for i in range(height):
+                    block = Block(left, right, i, start, start + unit.terms)
+                    store(sums, (i, 0), _step(load(sums, (i, 0)), block, unit, fields))
+        for i in range(height):
+            store_some(out, (batch, row + i, column), width, load(sums, (i, 0)))

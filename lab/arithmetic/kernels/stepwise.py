@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lab.arithmetic.kernels.tiles import locate, square
+from lab.arithmetic.kernels.tiles import locate
 from lab.formats.kernels import binade, read_grid, round_lanes, round_nearest
 from lab.formats.lanes import (
     WIDTH,
@@ -14,6 +14,7 @@ from lab.formats.lanes import (
     as_float,
     as_signed,
     convert,
+    element,
     fma,
     full,
     greatest,
@@ -22,6 +23,7 @@ from lab.formats.lanes import (
     load,
     load_some,
     magnitude,
+    square,
     store,
     store_some,
     where,
@@ -57,28 +59,31 @@ def sum_in_sequence(
 ) -> None:
     """A chain of fused multiply-adds. A non-zero `shift` allows `round_nearest`."""
     fields = read_grid(grid)
-    least, largest = fields[0], fields[4]
-    row, panel = np.empty(WIDTH), square(np.float64)
+    left, right = square(np.float64), square(np.float64)
     for tile in range(*tiles):
-        batch, first_row, end_row, column, width = locate(tile, out)
+        batch, row, height, column, width = locate(tile, out)
         for first in range(terms[0], terms[1], WIDTH):
             count = min(WIDTH, terms[1] - first)
             reach = full(np.float64, 0)
             for k in range(count):
                 factors = _wide(b, (batch, first + k, column), width)
-                store(panel, (k, 0), factors)
+                store(right, (k, 0), factors)
                 reach += magnitude(factors)
-            for i in range(first_row, end_row):
-                store(row, (0,), _wide(a, (batch, i, first), count))
-                c = _wide(out, (batch, i, column), width)
+            for i in range(row, row + height):
+                factors, c = (
+                    _wide(a, (batch, i, first), count),
+                    _wide(out, (batch, i, column), width),
+                )
+                store(left, (0, 0), factors)
                 # A rounded add moves a sum by at most twice the term.
-                bound = fma(reach, 2 * greatest(magnitude(load(row, (0,)))), magnitude(c))
-                if shift and not any_lane(binade(bound) > largest / 2):
+                bound = fma(reach, 2 * greatest(magnitude(factors)), magnitude(c))
+                if shift and not any_lane(binade(bound) > fields.largest / 2):
                     for k in range(count):
-                        c = round_nearest(fma(load(panel, (k, 0)), row[k], c), least, shift)
+                        c = fma(element(left, (0, k)), load(right, (k, 0)), c)
+                        c = round_nearest(c, fields.least, shift)
                 else:
                     for k in range(count):
-                        c = _add(c, load(panel, (k, 0)) * row[k], fields, mode)
+                        c = _add(c, element(left, (0, k)) * load(right, (k, 0)), fields, mode)
                 store_some(out, (batch, i, column), width, convert(c, np.float32) + 0.0)
 
 
@@ -96,8 +101,8 @@ def sum_pairwise(
     fields, length = read_grid(grid), terms[1] - terms[0]
     waiting = square(np.float64)  # by level: like the digits of a binary counter of the terms
     for tile in range(*tiles):
-        batch, first_row, end_row, column, width = locate(tile, out)
-        for i in range(first_row, end_row):
+        batch, row, height, column, width = locate(tile, out)
+        for i in range(row, row + height):
             for done in range(length):
                 k = terms[0] + done
                 product = _wide(b, (batch, k, column), width) * a[batch, i, k]
@@ -128,8 +133,8 @@ def sum_saturating(
     """Clip each pair of products of 8-bit integers to 16 bits, and add them up in float64."""
     length = a.shape[2]
     for tile in range(*tiles):
-        batch, first_row, end_row, column, width = locate(tile, out)
-        for i in range(first_row, end_row):
+        batch, row, height, column, width = locate(tile, out)
+        for i in range(row, row + height):
             total = load_some(out, (batch, i, column), width)
             for first in range(0, length, 2):
                 pair = full(np.float32, 0)
