@@ -58,6 +58,6 @@ def _describe(tensor: TensorDiff) -> list[str]:
     worst = use.element
     times = f" ({use.worst:.3g} times its budget)" if use.worst < 1e30 else ""
     return [
-        f"{heading}, {use.beyond:,} elements beyond the budget, RMS error {use.rms:.3g} times its budget",
+        f"{heading}, {use.beyond:,} elements beyond the budget, RMS {use.rms:.3g} times it",
         f"  worst at {list(worst.index)}: {worst.actual:.7g}, expected {worst.expected:.7g}{times}",
     ]

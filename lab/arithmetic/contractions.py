@@ -1,7 +1,9 @@
-"""The aten ops that multiply and add, each rewritten around one `multiply`."""
+"""The aten ops that multiply and add, each rewritten around the mode's `multiply`."""
+
+from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -12,27 +14,27 @@ from lab.arithmetic.products import (
     Geometry,
     InputGradient,
     Matmul,
-    Product,
     WeightGradient,
 )
 
-Multiply = Callable[[Product, Tensor, Tensor], Tensor]
+if TYPE_CHECKING:
+    from lab.arithmetic.mode import ArithmeticMode
 
 
-def _matmul(multiply: Multiply, a: Tensor, b: Tensor) -> Tensor:
+def _matmul(mode: ArithmeticMode, a: Tensor, b: Tensor) -> Tensor:
     """Matrices, batches of them, or vectors."""
     if b.ndim > 1:
-        return multiply(Matmul(), a, b)
-    return multiply(Matmul(), torch.atleast_2d(a), b[:, None]).reshape(a.shape[:-1])
+        return mode.multiply(Matmul(), a, b)
+    return mode.multiply(Matmul(), torch.atleast_2d(a), b[:, None]).reshape(a.shape[:-1])
 
 
-def _plain(multiply: Multiply, call: Call) -> Tensor:
-    return _matmul(multiply, *call.args[:2])
+def _plain(mode: ArithmeticMode, call: Call) -> Tensor:
+    return _matmul(mode, *call.args[:2])
 
 
-def _biased(multiply: Multiply, call: Call) -> Tensor:
+def _biased(mode: ArithmeticMode, call: Call) -> Tensor:
     bias, a, b = call.args[:3]
-    total = _matmul(multiply, a, b)
+    total = _matmul(mode, a, b)
     if call.name == "addbmm":
         total = total.sum(0)
     if call["alpha"] != 1:
@@ -42,8 +44,8 @@ def _biased(multiply: Multiply, call: Call) -> Tensor:
     return total
 
 
-def _activated(multiply: Multiply, call: Call) -> Tensor:
-    total = _biased(multiply, call)
+def _activated(mode: ArithmeticMode, call: Call) -> Tensor:
+    total = _biased(mode, call)
     return torch.nn.functional.gelu(total) if call["use_gelu"] else total.relu_()
 
 
@@ -63,27 +65,28 @@ def _geometry(call: Call) -> Geometry:
     )
 
 
-def _convolution(multiply: Multiply, call: Call) -> Tensor:
-    total = multiply(Convolution(_geometry(call)), call["input"], call["weight"])
+def _convolution(mode: ArithmeticMode, call: Call) -> Tensor:
+    total = mode.multiply(Convolution(_geometry(call)), call["input"], call["weight"])
     if call["bias"] is not None:
         total.add_(call["bias"].reshape(-1, *[1] * (total.ndim - 2)))
     return total
 
 
-def _convolution_backward(multiply: Multiply, call: Call) -> tuple[Tensor | None, ...]:
+def _convolution_backward(mode: ArithmeticMode, call: Call) -> tuple[Tensor | None, ...]:
     gradient, x, weight = call.args[:3]
     geometry = _geometry(call)
     for_x, for_weight, for_bias = call["output_mask"]
+    over_positions = Call(torch.ops.aten.sum.dim_IntList, (gradient, [0, *range(2, x.ndim)]), {})
     return (
-        multiply(InputGradient(geometry, tuple(x.shape)), gradient, weight) if for_x else None,
-        multiply(WeightGradient(geometry, tuple(weight.shape)), gradient, x)
+        mode.multiply(InputGradient(geometry, tuple(x.shape)), gradient, weight) if for_x else None,
+        mode.multiply(WeightGradient(geometry, tuple(weight.shape)), gradient, x)
         if for_weight
         else None,
-        gradient.sum([0, *range(2, gradient.ndim)]) if for_bias else None,
+        mode.add_up(over_positions) if for_bias else None,
     )
 
 
-CONTRACTIONS: dict[str, Callable[[Multiply, Call], Any]] = {
+CONTRACTIONS: dict[str, Callable[["ArithmeticMode", Call], Any]] = {
     **dict.fromkeys(("mm", "bmm", "mv", "dot", "vdot"), _plain),
     **dict.fromkeys(("addmm", "addmv", "addbmm", "baddbmm"), _biased),
     "_addmm_activation": _activated,

@@ -61,12 +61,10 @@ def contraction(mode: ArithmeticMode, call: Call) -> Any:
     """The bias joins the accumulator's value, and the sum is rounded once."""
     if not call.tensors():
         return call.run()
-    results = CONTRACTIONS[call.name](mode.multiply, mode.read(call))
+    results = CONTRACTIONS[call.name](mode, mode.read(call))
     mode.store(results, call)
     for target in call.written():
-        return (target if target.shape == results.shape else target.resize_as_(results)).copy_(
-            results
-        )
+        return target.resize_as_(results).copy_(results)
     return results
 
 
@@ -96,7 +94,7 @@ def attention(mode: ArithmeticMode, call: Call) -> Any:
 
 
 def composite(mode: ArithmeticMode, call: Call) -> Any:
-    """Autograd breaks up ops such as `linear` before a mode sees them, but not in inference mode."""
+    """Autograd breaks up ops such as `linear` before a mode sees them, except in inference."""
     with mode:
         return call.op.decompose(*call.args, **call.kwargs)
 
@@ -130,12 +128,8 @@ _BY_NAME: dict[str, Rule] = {
 @cache
 def rule_for(op: OpOverload) -> Rule:
     """The rule that runs an op."""
-    if op.namespace == "aten" and torch._C._dispatch_has_kernel_for_dispatch_key(
-        op.name(), DispatchKey.CompositeImplicitAutograd
-    ):
-        # A few have a kernel as well, and reach the mode whole even in training.
-        if plain_name(op) not in kinds.COMPOUND or steps_of(op) is None:
-            return composite
+    if op.namespace == "aten" and op._can_decompose():
+        return composite
     if op.is_view or torch.Tag.inplace_view in op.tags or op.namespace == "profiler":
         return passive
     if rule := _BY_NAME.get(plain_name(op)):

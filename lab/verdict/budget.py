@@ -17,7 +17,8 @@ from lab.formats import Format
 from lab.verdict.pooling import pooled
 
 # These were set on the tuning families of benchmarks/verdict.py.
-_WORST = 8.0  # standard deviations that one element may be off
+_WORST = 9.0  # standard deviations that one element may be off
+_WORST_ONE_OP = 16.0  # the same, in typical single roundings of the elements around it
 _RMS = 1.7  # times the noise's RMS that a large tensor may be off
 _RMS_ONE_OP = 3.2  # the same, against a single rounding: a sum split in eight gets near to it
 _RMS_FLIPS = 1.3  # times the energy of all the flips within reach, if every one of them happens

@@ -22,12 +22,12 @@ def constant_suspects(program: Program, seed: int) -> Iterator[Suspect]:
         found[constant] = None
         return constant[1]
 
-    in_float64(lambda _: _run(program, note), seed)
+    _run(program, note, seed)
     for constant in sorted(found, key=lambda c: c[0] != "epsilon")[:_MOST]:
         name, value = constant
 
         def run(other: float, constant: _Constant = constant) -> Tensors:
-            return _run(program, lambda met: other if met == constant else met[1])
+            return _run(program, lambda met: other if met == constant else met[1], seed)
 
         if name == "epsilon":
             guesses = tuple(guess for guess in _EPSILONS if guess != value)
@@ -37,9 +37,12 @@ def constant_suspects(program: Program, seed: int) -> Iterator[Suspect]:
         yield Suspect(name, f"it behaves as if {what} were {{}}", run, guesses)
 
 
-def _run(program: Program, replace: Callable[[_Constant], float]) -> Tensors:
-    with _Constants(replace):
-        return program(torch.float64)
+def _run(program: Program, replace: Callable[[_Constant], float], seed: int) -> Tensors:
+    def replaced(dtype: torch.dtype) -> Tensors:
+        with _Constants(replace):
+            return program(dtype)
+
+    return in_float64(replaced, seed)
 
 
 class _Constants(TorchFunctionMode):

@@ -12,7 +12,7 @@ from lab.arithmetic import kinds
 from lab.arithmetic.calls import Call, floats
 from lab.arithmetic.mode import ArithmeticMode
 from lab.arithmetic.products import Product, quantise_operands
-from lab.formats import Format, get_format
+from lab.formats import Format, format_of, get_format
 from lab.requests import Arithmetic
 from lab.verdict.audit import describe
 from lab.verdict.jitter import jitter, scatter
@@ -20,8 +20,8 @@ from lab.verdict.pooling import pooled
 
 _FP32 = get_format("fp32")
 _PLAIN_OPERANDS = ("tf32", "fp16", "bf16")  # the others come with a scale of their own
-_APPROXIMATION = 3.0  # library functions, against correct rounding in float32
-_ADD_ERROR = 0.5  # RMS error of one add, in units of roundoff times the running sum
+_APPROXIMATION = 5.0  # library functions, against correct rounding in float32
+_ADD_ERROR = 0.55  # RMS error of one add, in units of roundoff times the running sum
 # Against rounding to nearest. A directed mode's errors are twice as large, and all of one sign.
 _SPREAD_OF_MODE = {"nearest_even": 1.0, "nearest_away": 1.0, "stochastic": sqrt(2)}
 
@@ -62,6 +62,8 @@ class Noise(ArithmeticMode):
                 super().hold(tensor)
 
     def rounded(self, tensor: Tensor) -> Tensor:
+        if format_of(tensor.dtype).bits < 32:
+            return tensor  # on its way to the carrier, and rounded already
         # Keyed by value, so that every read of a weight sees the same noise.
         copy = tensor.clone()
         jitter(copy, self.storage, self.gain, self._seed, by_value=True)

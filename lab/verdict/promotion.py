@@ -1,7 +1,8 @@
 """Running users' code in one dtype, whatever it casts to, and leaving no trace of the run."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 from weakref import WeakSet
 
@@ -11,7 +12,7 @@ from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from lab.arithmetic.calls import Call, map_floats, tensors_in
+from lab.arithmetic.calls import Call, floats, map_floats, tensors_in
 
 
 @contextmanager
@@ -22,18 +23,26 @@ def repeatable(seed: int) -> Iterator[None]:
         yield
 
 
+@dataclass(slots=True)
+class Watch:
+    """Whether a guard had anything to do. If not, later runs are quicker without it."""
+
+    was_needed: bool = False
+
+
 @contextmanager
-def rehearsal(seed: int) -> Iterator[None]:
+def rehearsal(seed: int, watch: Watch | None = None, *, undo: bool = True) -> Iterator[None]:
     """An extra run of users' code, whose writes to existing tensors are undone afterwards."""
+    guard = _Undo(watch or Watch()) if undo else nullcontext()
     # Compiled code would run eagerly under a dispatch mode anyway, and then stay so afterwards.
-    with torch.compiler.set_stance("force_eager"), repeatable(seed), _Undo():
+    with torch.compiler.set_stance("force_eager"), repeatable(seed), guard:
         yield
 
 
 @contextmanager
-def promoted(dtype: torch.dtype) -> Iterator[None]:
+def promoted(dtype: torch.dtype, watch: Watch | None = None) -> Iterator[None]:
     """Compute in `dtype` alone, despite casts such as `.float()` and tensors in closures."""
-    with _PromoteResults(dtype), _PromoteArguments(dtype):
+    with _PromoteResults(dtype, watch or Watch()), _PromoteArguments(dtype):
         yield
 
 
@@ -60,9 +69,9 @@ class _PromoteArguments(TorchFunctionMode):
 class _PromoteResults(TorchDispatchMode):
     """Overrules casts and factories, in custom backward passes too."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, dtype: torch.dtype, watch: Watch) -> None:
         super().__init__()
-        self.dtype = dtype
+        self.dtype, self.watch = dtype, watch
 
     def __torch_dispatch__(
         self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
@@ -77,17 +86,23 @@ class _PromoteResults(TorchDispatchMode):
                 call.kwargs["dtype"] = torch.float32
         elif asked is not None and asked.is_floating_point:
             call.kwargs["dtype"] = self.dtype
-        if call.name != "_to_copy":
-            call = call.map(self._convert)
-        return map_floats(self._convert, call.run())
+        results = call.map(self._convert).run()
+        self.watch.was_needed |= call.kwargs.get("dtype") != asked or any(
+            tensor.dtype != self.dtype for tensor in floats(results)
+        )
+        return map_floats(self._convert, results)
 
     def _convert(self, tensor: Tensor) -> Tensor:
-        return tensor if tensor.dtype == self.dtype else tensor.to(self.dtype)
+        if tensor.dtype == self.dtype:
+            return tensor
+        with _disable_current_modes():  # the modes below are to see one dtype only
+            return tensor.to(self.dtype)
 
 
 class _Undo(TorchDispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, watch: Watch) -> None:
         super().__init__()
+        self.watch = watch
         self._own: WeakSet[UntypedStorage] = WeakSet()
         self._before: list[tuple[Tensor, Tensor]] = []
 
@@ -100,6 +115,7 @@ class _Undo(TorchDispatchMode):
         written = call.written()
         for tensor in written:
             if tensor.untyped_storage() not in self._own:
+                self.watch.was_needed = True
                 with _disable_current_modes():
                     self._before.append((tensor, tensor.detach().clone()))
         results = call.run()

@@ -5,23 +5,26 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from lab.arithmetic.emulation import Emulation
+from lab.arithmetic.mode import ArithmeticMode
 from lab.errors import LabError, first_line
 from lab.formats import get_format
 from lab.requests import Arithmetic, get_arithmetic
 from lab.verdict.audit import Audit
 from lab.verdict.budget import Budget, Spread
 from lab.verdict.noise import Noise
-from lab.verdict.promotion import promoted, rehearsal
+from lab.verdict.promotion import Watch, promoted, rehearsal
 
 Tensors = Mapping[str, Tensor]
 Program = Callable[[torch.dtype], Tensors]
 """Runs a definition on fresh copies of its inputs, cast to the dtype, and names its results."""
+
+_Mode = TypeVar("_Mode", bound=ArithmeticMode)
 
 PAIRS = (4, 8, 16)  # more are drawn only before a mismatch is declared
 NATIVE = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -37,7 +40,8 @@ class Reference:
         self.program = program
         self.arithmetic = get_arithmetic(arithmetic)
         self.seed = seed
-        self.expected = in_float64(program, seed)
+        self._watch = Watch()
+        self.expected = in_float64(program, seed, self._watch)
         self.overflow: str | None = None  # the first op that leaves the storage format's range
         self.unmodelled: set[str] = set()
         # float32 is quicker, and its own rounding is lost in noise of 16 bits or fewer.
@@ -97,14 +101,7 @@ class Reference:
 
     def emulated(self, arithmetic: Arithmetic, audit: Audit | None = None) -> Tensors:
         """The program's results in any arithmetic."""
-        with (
-            Emulation(arithmetic, self.seed),
-            audit or nullcontext(),
-            rehearsal(self.seed),
-            promoted(self._carrier),
-        ):
-            results = self.program(self._carrier)
-        return widen(results)
+        return widen(self._run(lambda: Emulation(arithmetic, self.seed), audit)[1])
 
     def _native(self, audit: Audit | None = None) -> Tensors:
         try:
@@ -115,18 +112,15 @@ class Reference:
         return widen(results)
 
     def _noisy(self, index: int, gain: float) -> Tensors:
-        noise = Noise(self.arithmetic, self.seed * 1024 + index + 1, gain, self._levels)
+        seed = self.seed * 1024 + index + 1
         try:
-            with noise, rehearsal(self.seed), promoted(self._carrier):
-                results = self.program(self._carrier)
+            noise, results = self._run(lambda: Noise(self.arithmetic, seed, gain, self._levels))
         except Exception as error:
-            if self._carrier == torch.float64:
-                raise LabError(
-                    f"The reference fails when its values move by a rounding error: "
-                    f"{first_line(error)}. Write it in plain torch ops, without exact checks."
-                ) from error
-            results = {}
-        if self._carrier != torch.float64 and (noise.unmodelled or not results):
+            raise LabError(
+                f"The reference fails when its values move by a rounding error: "
+                f"{first_line(error)}. Write it in plain torch ops, without exact checks."
+            ) from error
+        if noise.unmodelled and self._carrier != torch.float64:
             # Whole kernels, such as an LSTM's, often come apart into known ops in float64.
             self._carrier, self._levels = torch.float64, {}
             return self._noisy(index, gain)
@@ -134,10 +128,30 @@ class Reference:
         self.unmodelled |= noise.unmodelled
         return {name: tensor.detach() for name, tensor in results.items()}
 
+    def _run(
+        self, new_mode: Callable[[], _Mode], audit: Audit | None = None
+    ) -> tuple[_Mode, Tensors]:
+        """Takes the quick way first: without the guards, and in float32, where those are safe."""
+        while True:
+            is_guarded = self._watch.was_needed
+            try:
+                with (
+                    new_mode() as mode,
+                    audit or nullcontext(),
+                    rehearsal(self.seed, undo=is_guarded),
+                    promoted(self._carrier) if is_guarded else nullcontext(),
+                ):
+                    return mode, self.program(self._carrier)
+            except Exception:
+                if is_guarded and self._carrier == torch.float64:
+                    raise
+                self._watch.was_needed = True
+                self._carrier = torch.float64 if is_guarded else self._carrier
 
-def in_float64(program: Program, seed: int = 0) -> dict[str, Tensor]:
+
+def in_float64(program: Program, seed: int = 0, watch: Watch | None = None) -> dict[str, Tensor]:
     """A program's results with every floating-point op done in float64."""
-    with rehearsal(seed), promoted(torch.float64):
+    with rehearsal(seed, watch), promoted(torch.float64, watch):
         results = program(torch.float64)
     return widen(results)
 

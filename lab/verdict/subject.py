@@ -1,8 +1,7 @@
-"""Users' functions and modules, run so that every result has a name and nothing of theirs changes."""
+"""Users' functions and modules, run so that each result has a name and nothing changes."""
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import inspect
 from collections.abc import Callable, Iterator, Mapping
@@ -115,22 +114,25 @@ def with_state(
     """Call a module with other parameters and buffers, and give them back as it leaves them."""
     if not isinstance(function, nn.Module):
         return function(*args, **kwargs), state
-    named = dict((*function.named_parameters(), *function.named_buffers()))
+    holder = _Holder(function)
+    named = dict((*holder.named_parameters(), *holder.named_buffers()))
     swapped = {
         name: state[unwrapped(name)] if unwrapped(name) in state else tensor.to("cpu", copy=True)
         for name, tensor in named.items()
     }
-    if isinstance(function, torch.jit.ScriptModule):  # which functional_call refuses
-        function = copy.copy(function)
-        for name, tensor in swapped.items():
-            *path, last = name.split(".")
-            owner = function
-            for step in path:
-                owner = getattr(owner, step)
-            setattr(owner, last, tensor)
-        return function(*args, **kwargs), state
-    output = torch.func.functional_call(function, swapped, args, kwargs)
+    output = torch.func.functional_call(holder, swapped, args, kwargs)
     return output, {unwrapped(name): tensor for name, tensor in swapped.items()}
+
+
+class _Holder(nn.Module):
+    """Lets `functional_call` take a scripted module. `unwrapped` drops the name it is held by."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self._orig_mod = module
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._orig_mod(*args, **kwargs)
 
 
 def _parameter_names(function: Any) -> list[str]:

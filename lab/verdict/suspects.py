@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lab.results import Cause
-from lab.verdict.reference import Tensors, in_float64
+from lab.verdict.reference import Tensors, widen
 from lab.verdict.residual import Residual, special_mismatches
 
 _GOOD_FIT = 0.7  # share of the squared error, over the tensors that are beyond their budgets
@@ -85,7 +85,7 @@ def faint_mistakes(residual: Residual, suspects: Iterable[Suspect]) -> list[Caus
 def _try(residual: Residual, suspect: Suspect, value: float | None) -> _Trial | None:
     arguments = () if value is None else (value,)
     try:
-        results = in_float64(lambda _: suspect.run(*arguments), residual.reference.seed)
+        results = widen(suspect.run(*arguments))
     except Exception:  # the mistake cannot be made with these settings, so it was not
         return None
     errors = residual.of_run(results)
