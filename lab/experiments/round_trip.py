@@ -114,7 +114,7 @@ class RoundTrip:
             outcomes=(*self._judge(loaded), resumption),
             exhibits=(self._table(loaded),),
             files=files | {f"model_step_{step}.onnx": file for step, file in models.items()},
-            clause="the saved models compute what was trained, and a resumed run is the same to the bit",
+            clause="the saved models compute what was trained, and a resumed run is bit-identical",
         )
 
     def _reload(self, models: Mapping[int, bytes], loader: Loader) -> Tensors:
@@ -149,9 +149,11 @@ class RoundTrip:
     def _table(self, loaded: Mapping[Loader, Tensors]) -> Table:
         trained = in_float64(self._outputs)
         rows = [
-            (name, loader.label, loader.tolerance.rtol, loader.tolerance.atol)
-            + _compare(output, loaded[RUNTIME][name], loader)
-            + _compare(output, trained[name], loader)
+            (
+                *(name, loader.label, loader.tolerance.rtol, loader.tolerance.atol),
+                *_compare(output, loaded[RUNTIME][name], loader),
+                *_compare(output, trained[name], loader),
+            )
             for loader, outputs in loaded.items()
             for name, output in outputs.items()
         ]
@@ -182,8 +184,10 @@ def _by_step(outputs: Mapping[int, Tensors]) -> Tensors:
 
 def _compare(actual: Tensor, expected: Tensor, loader: Loader) -> tuple[Cell, Cell]:
     """The largest difference, and whether every element is within the loader's tolerance."""
-    pair = (tensor.double().numpy() for tensor in (actual, expected))
-    diff = compare_tensors("", *pair, get_format("fp32"), tolerance=loader.tolerance, cells=0)
+    ours, theirs = actual.double().numpy(), expected.double().numpy()
+    diff = compare_tensors(
+        "", ours, theirs, get_format("fp32"), tolerance=loader.tolerance, cells=0
+    )
     return diff.metrics.max_error if diff.metrics else None, diff.outside_tolerance == 0
 
 

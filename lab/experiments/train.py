@@ -170,7 +170,8 @@ class _Experiment:
         result = self._result([])
         verdict = Verdict.worst([result.verdict, Verdict.INCONCLUSIVE])
         out_of = f" of {self.steps}" if self.steps else ""
-        answer = f"{verdict.capitalize()} after {taken}{out_of} steps: {result.answer.partition(': ')[2]}"
+        finding = result.answer.partition(": ")[2]
+        answer = f"{verdict.capitalize()} after {taken}{out_of} steps: {finding}"
         return result.model_copy(update={"verdict": verdict, "answer": answer})
 
     def _result(self, appendices: Sequence[Appendix]) -> Result:

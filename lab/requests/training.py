@@ -12,8 +12,15 @@ from lab.requests.comparison import MAX_SIZE, OneOrMore
 from lab.requests.policy import NATIVE, Descent, Policy, read_candidate
 from lab.requests.quantiser import Quantiser
 
-_EXAMPLES = ("bf16+no-master", "bf16+no-master+stochastic", "fp16+dynamic", "fp16+scale=1024")
-_EXAMPLES += ("fp32+mindspore", "fp32+folded", "fp32+mistake=missing_gradient_term")
+_EXAMPLES = (
+    "bf16+no-master",
+    "bf16+no-master+stochastic",
+    "fp16+dynamic",
+    "fp16+scale=1024",
+    "fp32+mindspore",
+    "fp32+folded",
+    "fp32+mistake=missing_gradient_term",
+)
 _ROUND_TRIP = "Save and reload"
 
 _PRESETS = {

@@ -135,7 +135,8 @@ class _Op(nn.Module):
 
     def __init__(self, forward: Forward, tensors: Mapping[str, Tensor], trained: Sequence[str]):
         super().__init__()
-        self.function = lambda named: forward(named)  # deepcopy leaves a function alone
+        # A plain function, which deepcopy leaves alone, unlike a session or a compiled module.
+        self.function: Forward = lambda named: forward(named)
         self.needs_gradient = {n: t.requires_grad or n in trained for n, t in tensors.items()}
         for index, (name, tensor) in enumerate(tensors.items()):
             if name in trained:
@@ -165,7 +166,8 @@ def _train(
     label: str, setup: Setup, batch: Batch, steps: int, progress: Progress
 ) -> tuple[NDArray[np.float64], str]:
     """The finite losses, and why the run ended early if it did."""
-    learner, losses = Learner(setup), []
+    learner = Learner(setup)
+    losses: list[float] = []
     for step in range(steps):
         progress(step / steps, f"Training {label}")
         try:

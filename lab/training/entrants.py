@@ -66,7 +66,7 @@ def given_optimiser(given: Any, module: nn.Module, learning_rate: float | None) 
             f"optimiser: give a name, a torch optimiser, or a function from parameters to one, not "
             f"{given!r:.80}."
         )
-    return given if learning_rate is None else partial(given, lr=learning_rate)  # type: ignore[no-any-return]
+    return given if learning_rate is None else partial(given, lr=learning_rate)
 
 
 def plain_module(module: Any, field: str = "module") -> nn.Module:

@@ -154,8 +154,8 @@ def _lost(candidates: Sequence[Candidate]) -> Iterator[Curves]:
     yield Curves(
         name="rounded_away",
         title="Updates that round away",
-        help="Weights that had a gradient and did not move. Stochastic rounding leaves as many "
-        "unmoved, but makes up for them on average.",
+        help="Weights that the optimiser moved and rounding put back. Stochastic rounding makes up "
+        "for them on average. It is not measured for a native run's fp32 weights.",
         section=_LOST,
         x_label="step",
         y_label="share of updates (%)",

@@ -28,7 +28,7 @@ class _Finding(NamedTuple):
 
 
 def outcome_of(candidate: Candidate, reference: Run) -> Outcome:
-    """What became of a candidate so far. Its tensors are those of the last step judged by itself."""
+    """What became of a candidate so far. Its tensors are those of its last probe."""
     is_native = candidate.learner.setup.execution.arithmetic is None
     finding = _find(candidate, reference)
     return Outcome(
@@ -89,13 +89,12 @@ def _wrong(candidate: Candidate, reference: Run) -> _Finding:
         what = f"update is off by {100 * update.size:.2g}%"
     else:
         what = "pass is beyond its rounding budget"
-    causes = (update.cause,) if update else ()
+    causes = [update.cause] if update else []
     culprit = None
     if probe and candidate.has_wrong_pass:
-        causes, culprit = (*causes, *probe.causes), probe.culprit
+        causes, culprit = [*causes, *probe.causes], probe.culprit
     reason = f"step {step} is wrong even from the reference's own state (the {what}), {effect}"
-    ranked = sorted((*causes, *_losses(candidate)), key=lambda cause: cause.name == "unknown")
-    return _Finding(Verdict.MISMATCH, reason, tuple(ranked), culprit)
+    return _Finding(Verdict.MISMATCH, reason, (*causes, *_losses(candidate)), culprit)
 
 
 def _diverged(candidate: Candidate, reference: Run, divergence: Divergence) -> _Finding:
@@ -172,7 +171,7 @@ def _measured_losses(candidate: Candidate) -> Iterator[Cause]:
         )
         text = f"{share:.0%} of its updates round away in {weights.stored_format}, which {cure}"
         yield Cause(name="stall", text=text, fit=share)
-    share = float(candidate.history("state_lost").mean())
+    share = float(np.nan_to_num(candidate.history("state_lost")).mean())
     text = f"{share:.0%} of its optimiser's state underflows or stalls in {weights.state_format}"
     yield Cause(name="optimiser_state", text=f"{text}, so keep it in fp32", fit=share)
     share = float(candidate.history("skipped").mean())
@@ -188,4 +187,5 @@ def _notes(candidate: Candidate) -> Iterator[str]:
             f"{candidate.probe.reason}."
         )
     if unmodelled := candidate.learner.unmodelled:
-        yield f"These ops have no rule, and are only rounded on output: {', '.join(sorted(unmodelled))}."
+        names = ", ".join(sorted(unmodelled))
+        yield f"These ops have no rule, and are only rounded on output: {names}."

@@ -66,8 +66,12 @@ class ConvBn(OpLayer):
     calls: Tensor  # in training, which the quantiser's delay and freezing count
 
     def __init__(self, in_channels: int, out_channels: int, stride: int = 1) -> None:
-        sizes = {"in_channels": in_channels, "out_channels": out_channels, "stride": stride}
-        super().__init__(ConvBnFold(**sizes, bias=False, training=True), "unfolded")  # type: ignore[arg-type]
+        sizes: dict[str, Any] = {
+            "in_channels": in_channels,
+            "out_channels": out_channels,
+            "stride": stride,
+        }
+        super().__init__(ConvBnFold(**sizes, bias=False, training=True), "unfolded")
         self.add_conv_and_norm((out_channels, in_channels, 3, 3))
 
     @property

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from lab.requests.policy import Policy
 from lab.training.execution import FLOAT64, Execution
 from lab.training.passes import Batch, Loss, Pass, layer_of, run_pass, trainable
-from lab.training.policy import LossScale, MakeOptimiser, Weights, mixed_seed
+from lab.training.policy import LossScale, Lost, MakeOptimiser, Weights, mixed_seed
 
 Schedule = Callable[[int], float]
 """The factor on the learning rate, given the number of steps already taken."""
@@ -48,8 +48,8 @@ class Step:
     loss: float  # before the update
     scale: float
     skipped: bool = False
-    rounded_away: float = math.nan  # the share of weights that had a gradient and did not move
-    state_lost: float = 0.0  # the share of the optimiser's state that did not, if it is narrow
+    rounded_away: float = math.nan  # see `Lost`
+    state_lost: float = math.nan
 
 
 class Learner:
@@ -88,7 +88,8 @@ class Learner:
             layer = _first_non_finite(done.outputs)
             self.divergence = Divergence(number, layer or "loss", "output" if layer else "loss")
         elif gradient.isfinite().all():
-            step = self._descend(step, done, gradient)
+            lost = self._descend(done, gradient)
+            step = replace(step, rounded_away=lost.updates, state_lost=lost.state)
         elif self.setup.policy.dynamic_scale:
             step = replace(step, skipped=True)
             self.scale.back_off()
@@ -138,23 +139,18 @@ class Learner:
                 return done, gradient
             self.scale.back_off()
 
-    def _descend(self, step: Step, done: Pass, gradient: Tensor) -> Step:
-        weights, pushed = self.weights, gradient != 0
-        before = weights.vector.clone()
-        state = [t.clone() for t in weights.state()] if weights.state_format.bits < 32 else []
+    def _descend(self, done: Pass, gradient: Tensor) -> Lost:
+        weights = self.weights
         reached = {n: g for n, g in weights.split(gradient).items() if n in done.gradients}
-        weights.update(reached, self.rate, mixed_seed(self.pass_seed, self.setup.rounding_seed))
+        lost = weights.update(
+            reached, self.rate, mixed_seed(self.pass_seed, self.setup.rounding_seed)
+        )
         self.scale.succeed()
         self.refresh()
         if not weights.vector.isfinite().all():
             name = _first_non_finite(weights.tensors.items())
             self.divergence = Divergence(self.steps + 1, layer_of(name), "weights")
-        still = [(new == old).flatten() for new, old in zip(weights.state(), state, strict=False)]
-        return replace(
-            step,
-            rounded_away=float((pushed & (weights.vector == before)).sum() / pushed.sum()),
-            state_lost=float(torch.cat(still).double().mean()) if still else 0.0,
-        )
+        return lost
 
 
 def _first_non_finite(tensors: Iterable[tuple[str, Tensor]]) -> str:

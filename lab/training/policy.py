@@ -1,9 +1,10 @@
 """A training policy at work: the stored weights and optimiser state, and the loss scale."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -65,6 +66,13 @@ class LossScale:
             self.value, self.good_steps = self.value * 2, 0
 
 
+class Lost(NamedTuple):
+    """The shares of an update's changes that rounding undid. NaN where that was not measured."""
+
+    updates: float = math.nan
+    state: float = math.nan
+
+
 class Weights:
     """The weights that an optimiser updates, as one vector, with that optimiser.
 
@@ -82,7 +90,7 @@ class Weights:
         is_native = execution.arithmetic is None and execution.dtype != torch.float64
         wide = torch.float32 if is_native and not policy.stochastic_updates else torch.float64
         self.shapes = {name: p.shape for name, p in parameters.items()}
-        self.vector = execution.cast(torch.cat([p.flatten() for p in parameters.values()]), wide)
+        self.vector = _flat(p.detach().cpu() for p in parameters.values()).to(wide)
         self.tensors = {name: nn.Parameter(t) for name, t in self.split(self.vector).items()}
         self.optimiser = _build(make_optimiser, list(self.tensors.values()))
         self.first_rates = [float(group["lr"]) for group in self.optimiser.param_groups]
@@ -111,15 +119,19 @@ class Weights:
         """The weights as the forward pass reads them."""
         return self.split(round_tensor(self.vector, self.working_format))
 
-    def update(self, gradients: Mapping[str, Tensor], rate: float = 1.0, seed: int = 0) -> None:
+    def update(self, gradients: Mapping[str, Tensor], rate: float = 1.0, seed: int = 0) -> Lost:
         """One step of the optimiser, at `rate` times the learning rate that it began with."""
         for group, first in zip(self.optimiser.param_groups, self.first_rates, strict=True):
             group["lr"] = first * rate
         for name, tensor in self.tensors.items():
             tensor.grad = gradients.get(name)
+        before = self.vector.clone()
+        state_before = _flat(self.state()) if self.state_format.bits < 32 else None
         self.optimiser.step()
-        self._store([self.vector], self.stored_format, seed)
-        self._store(self.state(), self.state_format, seed + 1)
+        return Lost(
+            self._store([self.vector], before, self.stored_format, seed),
+            self._store(self.state(), state_before, self.state_format, seed + 1),
+        )
 
     def state(self) -> list[Tensor]:
         """The optimiser's momentum and moments."""
@@ -137,11 +149,24 @@ class Weights:
         self.vector.copy_(saved["vector"])
         self.optimiser.load_state_dict(saved["optimiser"])
 
-    def _store(self, tensors: Sequence[Tensor], to: Format, seed: int) -> None:
-        mode = "stochastic" if self.is_stochastic else "nearest_even"
-        for index, tensor in enumerate(tensors):
-            if to != format_of(tensor.dtype):
-                round_tensor(tensor, to, mode, mixed_seed(seed, index), out=tensor)
+    def _store(self, tensors: list[Tensor], before: Tensor | None, to: Format, seed: int) -> float:
+        """Round in place, and give the share of the changes since `before` that this undoes."""
+        if not tensors or to == format_of(self.vector.dtype):
+            return math.nan
+        wide = _flat(tensors)
+        stored = round_tensor(
+            wide, to, "stochastic" if self.is_stochastic else "nearest_even", seed
+        )
+        for tensor, piece in zip(tensors, stored.split([t.numel() for t in tensors]), strict=True):
+            tensor.copy_(piece.view(tensor.shape))
+        if before is None or before.shape != wide.shape:
+            return math.nan
+        changed = wide != before
+        return float((changed & (stored == before)).sum() / changed.sum())
+
+
+def _flat(tensors: Iterable[Tensor]) -> Tensor:
+    return torch.cat([torch.empty(0), *(tensor.flatten() for tensor in tensors)])
 
 
 def _build(make: MakeOptimiser, parameters: list[nn.Parameter]) -> Optimizer:

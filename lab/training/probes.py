@@ -1,4 +1,4 @@
-"""One pass from the reference's own state, judged by the budget: a wrong step cannot hide in drift."""
+"""One pass from the reference's own state, judged by its budget, where drift has no part."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -38,7 +38,7 @@ _HEADROOM = 16  # a dynamic scale sits just under overflow, and only for the can
 
 @dataclass(frozen=True, slots=True)
 class _Start:
-    """The reference's state, the batch and the loss's gradient, as the candidate would store them."""
+    """The reference's state, the batch and the loss's gradient, as the candidate stores them."""
 
     state: dict[str, Tensor]
     batch: Batch
@@ -66,7 +66,7 @@ class _Start:
 
 
 def probe(candidate: Learner, arithmetic: Arithmetic, reference: Learner, batch: Batch) -> Outcome:
-    """Judge the output, gradients and running statistics of the step that the reference is about to take."""
+    """Judge the output, gradients and running statistics of the reference's next step."""
     start, seed = _start(candidate, reference, batch), reference.pass_seed
     execution, module = candidate.setup.execution, reference.module
 

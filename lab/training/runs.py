@@ -12,9 +12,8 @@ from lab.training.curves import gap
 from lab.training.layers import ConvBn
 from lab.training.learner import Learner, Step
 from lab.training.passes import Batch
-from lab.training.policy import Weights
 from lab.training.snapshots import Snapshot
-from lab.training.updates import WrongUpdate
+from lab.training.updates import Shadow, WrongUpdate
 
 
 @dataclass
@@ -66,13 +65,16 @@ class Candidate(Run):
 
     arithmetic: Arithmetic  # the one that it declares, if it is native
     twins: list[Run]
-    shadow: Weights | None  # its optimiser on the reference's state, while that may yet differ
+    shadow: Shadow | None  # if it has an optimiser of its own
     snapshots: dict[int, Snapshot] = field(default_factory=dict)
     probed: list[int] = field(default_factory=list)
     probe: Outcome | None = None  # the latest; there are none after a mismatch
     owes_probe: bool = False
-    wrong_update: WrongUpdate | None = None
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def wrong_update(self) -> WrongUpdate | None:
+        return self.shadow.wrong if self.shadow else None
 
     @property
     def has_wrong_pass(self) -> bool:

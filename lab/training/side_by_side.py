@@ -19,7 +19,7 @@ from lab.training.passes import Batch, infer
 from lab.training.probes import probe
 from lab.training.runs import Candidate, Run
 from lab.training.snapshots import classifies, score, take_snapshot
-from lab.training.updates import Moment, check_update, shadow_of
+from lab.training.updates import Shadow, await_update
 
 _SNAPSHOTS = 12  # a run of unknown length keeps up to twice as many
 _PROBED_STEPS = (1, 100, 1_000, 10_000)  # and the last
@@ -87,7 +87,7 @@ class SideBySide:
             learner,
             arithmetic=entrant.arithmetic,
             twins=self._twins[key],
-            shadow=shadow_of(reference, entrant.setup.optimiser) if differs else None,
+            shadow=Shadow(reference, entrant.setup.optimiser) if differs else None,
         )
 
     def _needed_twins(self) -> list[Run]:
@@ -111,15 +111,14 @@ class SideBySide:
                 candidate.notes.append(f"Step {number} was not judged by itself. {error}")
 
     def _advance_reference(self, batch: Batch) -> None:
-        shadowed = [(c, c.shadow) for c in self.candidates if c.shadow is not None]
-        moment = Moment(self.reference.learner) if shadowed else None
+        shadows = [(c, c.shadow) for c in self.candidates if c.shadow and not c.shadow.is_settled]
+        update = await_update(self.reference.learner) if shadows else None
         with _blaming_input():
             self.reference.advance(batch)
-        for candidate, shadow in shadowed:
-            if moment and self.reference.is_alive and not candidate.failure:
+        for candidate, shadow in shadows:
+            if update and self.reference.is_alive and not candidate.failure:
                 with _containing(candidate):
-                    candidate.wrong_update = check_update(moment, shadow)
-                candidate.shadow = None if candidate.wrong_update else shadow
+                    shadow.follow(update())
 
     def _evaluate(self, scores: bool) -> None:
         for run in self.runs:

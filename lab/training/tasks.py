@@ -23,12 +23,9 @@ from lab.verdict.promotion import repeatable
 
 _BOX_PIXELS = 12
 _MOST_HELD_OUT = 1000
-_FILE_NAMES = (("x", "y"), ("x", "target"), ("x", "label"), ("inputs", "targets"))
-_FILE_NAMES += (
-    ("x_train", "y_train"),
-    ("data", "target"),
-    ("images", "labels"),
-    ("arr_0", "arr_1"),
+_FILE_NAMES = (
+    *(("x", "y"), ("x", "target"), ("x", "label"), ("x_train", "y_train")),
+    *(("inputs", "targets"), ("data", "target"), ("images", "labels"), ("arr_0", "arr_1")),
 )
 
 

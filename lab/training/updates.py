@@ -6,9 +6,11 @@ candidate's rounding would hide it.
 """
 
 import copy
+import math
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -23,6 +25,7 @@ from lab.training.policy import MakeOptimiser, Weights
 
 _SAME = 1e-6  # of an update's size: an optimiser may keep its constants in float32
 _EXPLAINS = 0.99
+_MORE_STEPS = 2  # many rules make the same first update, so the cause is sought again after these
 
 _FORMULAS: dict[str, tuple[Callable[..., Any], optim.Convention, str]] = {
     "pytorch_adam": (
@@ -69,58 +72,90 @@ class WrongUpdate:
     cause: Cause
 
 
-class Moment:
-    """The reference just before an update, from which other updates can be tried."""
+@dataclass(frozen=True, slots=True)
+class Update:
+    """One update of the reference, with all that another optimiser needs to make it too."""
 
-    def __init__(self, reference: Learner) -> None:
-        self.reference, self.rate = reference, reference.rate
-        self.saved = copy.deepcopy(reference.weights.state_dict())
-        self.settings = _spread(reference.weights.optimiser.param_groups[0])
-        self.settings["lr"] = reference.weights.first_rates[0]
+    before: Tensor
+    state: dict[int, Any]  # the optimiser's, before
+    gradients: dict[str, Tensor]
+    rate: float
+    after: Tensor
 
-    def follow(self, weights: Weights) -> Tensor:
-        """How another optimiser's update differs from the one that the reference has now made."""
-        ours = self.reference.weights
-        weights.vector.copy_(self.saved["vector"])
-        gradients = {n: t.grad.clone() for n, t in ours.tensors.items() if t.grad is not None}
-        weights.update(gradients, self.rate)
-        return weights.vector - ours.vector
+    def difference(self, weights: Weights) -> Tensor:
+        """How far from the reference's another optimiser's update lands."""
+        weights.vector.copy_(self.before)
+        weights.update({name: g.clone() for name, g in self.gradients.items()}, self.rate)
+        return weights.vector - self.after
+
+
+def await_update(reference: Learner) -> Callable[[], Update]:
+    """Call this before the reference's step, and what it returns afterwards."""
+    weights, rate = reference.weights, reference.rate
+    saved = copy.deepcopy(weights.state_dict())
+
+    def update() -> Update:
+        gradients = {n: t.grad for n, t in weights.tensors.items() if t.grad is not None}
+        state = saved["optimiser"]["state"]
+        return Update(saved["vector"], state, gradients, rate, weights.vector.clone())
+
+    return update
+
+
+class Shadow:
+    """A candidate's optimiser, following the reference until a wrong update is explained."""
+
+    def __init__(self, reference: Learner, make: MakeOptimiser) -> None:
+        self.reference = reference
+        self.weights = self._weights_for(make)
+        self.wrong: WrongUpdate | None = None
+        self.is_settled = False
+        self._recent: deque[tuple[Update, Tensor]] = deque(maxlen=2 * _MORE_STEPS)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Those of the reference's optimiser."""
+        weights = self.reference.weights
+        return _spread(weights.optimiser.param_groups[0]) | {"lr": weights.first_rates[0]}
+
+    def follow(self, update: Update) -> None:
+        """Make the update that the reference has just made."""
+        residual, step = update.difference(self.weights), self.reference.steps
+        self._recent.append((update, residual))
+        size, moved = float(residual.norm()), float((update.after - update.before).norm())
+        noise = torch.finfo(torch.float64).eps * float(update.after.norm())
+        if self.wrong is None and not size <= _SAME * moved + noise:
+            self.wrong = WrongUpdate(step, size / moved if moved else math.inf, self._cause())
+        elif self.wrong and step == self.wrong.step + _MORE_STEPS:
+            self.wrong, self.is_settled = replace(self.wrong, cause=self._cause()), True
+            self._recent.clear()
 
     def attempt(self, make: MakeOptimiser | None = None, **changes: Any) -> Tensor:
-        """The same for the reference's own state, under another formula or other settings."""
-        weights = shadow_of(self.reference, make or self.reference.setup.optimiser)
-        for index, state in self.saved["optimiser"]["state"].items():
-            groups = weights.optimiser.param_groups
-            tensor = [t for group in groups for t in group["params"]][index]
-            weights.optimiser.state[tensor] = copy.deepcopy(state)
-        for group in weights.optimiser.param_groups:
+        """The recent residuals that another formula, or other settings, would have left."""
+        weights = self._weights_for(make or self.reference.setup.optimiser)
+        groups = weights.optimiser.param_groups
+        tensors = [tensor for group in groups for tensor in group["params"]]
+        for index, state in self._recent[0][0].state.items():
+            weights.optimiser.state[tensors[index]] = copy.deepcopy(state)
+        for group in groups:
             settings = _spread(group) | changes
             group.update({name: settings[name] for name in group})
             if "betas" in group:
                 group["betas"] = settings["beta1"], settings["beta2"]
-        weights.first_rates = [group["lr"] for group in weights.optimiser.param_groups]
-        return self.follow(weights)
+        weights.first_rates = [group["lr"] for group in groups]
+        return torch.cat([update.difference(weights) for update, _ in self._recent])
+
+    def _cause(self) -> Cause:
+        return _explain(self, torch.cat([residual for _, residual in self._recent]))
+
+    def _weights_for(self, make: MakeOptimiser) -> Weights:
+        return Weights(self.reference.weights.tensors, make, self.reference.setup.policy, FLOAT64)
 
 
-def shadow_of(reference: Learner, make: MakeOptimiser) -> Weights:
-    """Another optimiser, on a float64 copy of the reference's weights."""
-    return Weights(reference.weights.tensors, make, reference.setup.policy, FLOAT64)
-
-
-def check_update(moment: Moment, shadow: Weights) -> WrongUpdate | None:
-    """Let the shadow make the step that the reference has just made."""
-    residual, now = moment.follow(shadow), moment.reference.weights.vector
-    update = float((now - moment.saved["vector"]).norm())
-    if residual.norm() <= _SAME * update + torch.finfo(now.dtype).eps * now.norm():
-        return None
-    size = float(residual.norm()) / update if update else float("inf")
-    return WrongUpdate(moment.reference.steps, size, _explain(moment, residual))
-
-
-def _explain(moment: Moment, residual: Tensor) -> Cause:
+def _explain(shadow: Shadow, residual: Tensor) -> Cause:
     """The suspect whose own difference is most like the residual. Of equals, the first."""
     best = Cause(name="unknown", text="no known difference between optimisers explains it", fit=0)
-    for cause, difference in _suspects(moment, residual):
+    for cause, difference in _suspects(shadow, residual):
         fit = 1 - float((difference - residual).norm() / residual.norm()) ** 2
         if fit > max(best.fit, _EXPLAINS):
             best = cause.model_copy(update={"fit": fit})
@@ -129,36 +164,36 @@ def _explain(moment: Moment, residual: Tensor) -> Cause:
     return best
 
 
-def _suspects(moment: Moment, residual: Tensor) -> Iterator[tuple[Cause, Tensor]]:
-    settings = moment.settings
-    shared = {
+def _suspects(shadow: Shadow, residual: Tensor) -> Iterator[tuple[Cause, Tensor]]:
+    settings = shadow.settings
+    shared: dict[str, Any] = {
         k: settings[k] for k in ("lr", "beta1", "beta2", "eps", "weight_decay") if k in settings
     }
     for name, (rule, convention, text) in _FORMULAS.items():
         # A port keeps either the reference's settings or its own framework's defaults.
         for kept in (shared, {"lr": settings["lr"]}):
             with suppress(KeyError):  # the reference's state is of another kind
-                difference = moment.attempt(partial(rule, convention=convention), **kept)
+                difference = shadow.attempt(partial(rule, convention=convention), **kept)
                 yield Cause(name=name, text=text), difference
     for name in _SWITCHES.keys() & settings.keys():
         text = f"it behaves as if {_SWITCHES[name]} were {'off' if settings[name] else 'on'}"
-        yield Cause(name=name, text=text), moment.attempt(None, **{name: not settings[name]})
+        yield Cause(name=name, text=text), shadow.attempt(None, **{name: not settings[name]})
     for key, name in _NUMBERS.items():
         if isinstance(settings.get(key), int | float):
             with suppress(ArithmeticError, ValueError, KeyError):  # no usable value is near
-                value = _estimate(moment, key, residual)
+                value = _estimate(shadow, key, residual)
                 text = f"it behaves as if {name.replace('_', ' ')} were {value:.3g}"
                 cause = Cause(name=name, text=text, estimate=value)
-                yield cause, moment.attempt(None, **{key: value})
+                yield cause, shadow.attempt(None, **{key: value})
 
 
-def _estimate(moment: Moment, key: str, residual: Tensor) -> float:
+def _estimate(shadow: Shadow, key: str, residual: Tensor) -> float:
     """The value of one setting that best gives the residual, by Gauss-Newton."""
-    value = float(moment.settings[key])
+    value = float(shadow.settings[key])
     for _ in range(40):
         step = 1e-5 * value or 1e-12
-        here = moment.attempt(None, **{key: value})
-        slope = (moment.attempt(None, **{key: value + step}) - here) / step
+        here = shadow.attempt(None, **{key: value})
+        slope = (shadow.attempt(None, **{key: value + step}) - here) / step
         change = float(slope @ (residual - here)) / float(slope @ slope)
         value = max(value + change, value / 100)
         if not abs(change) > 1e-6 * value:

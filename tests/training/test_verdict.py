@@ -84,7 +84,7 @@ def test_a_wrong_module_is_a_wrong_step_at_its_layer_even_inside_the_band():
 @pytest.mark.parametrize(
     ("name", "right", "mistake"),
     [
-        ("conv_bn", "folded", "missing_gradient_term"),
+        ("conv_bn", "folded", "unbiased_normalisation"),
         ("residual_block", "fused", "relu_before_add"),
         ("boxes", "master", "huber"),
     ],
