@@ -44,17 +44,21 @@ def _series_colours(result: Result) -> dict[str, str]:
 def _curves(curves: Curves, palette: dict[str, str]) -> go.Figure:
     figure = style.blank_figure(height=310)
     named: set[str] = set()
-    for series in curves.series:
-        colour = palette.get(series.label, style.GREY)
-        legend = {"name": plotly_literal(series.label), "legendgroup": plotly_literal(series.label)}
-        for trace in _traces(_thinned(series), colour):
-            figure.add_trace({**legend, "showlegend": series.label not in named, **trace})
-            named |= {series.label} if trace.get("showlegend", True) else set()
+    # Bands lie behind, and one that bears a line's label goes by that line's entry in the legend.
+    lines = {series.label for series in curves.series if series.style != "band"}
+    for series in sorted(curves.series, key=lambda series: series.style != "band"):
+        name = plotly_literal(series.label)
+        listed = name not in named and (series.style != "band" or series.label not in lines)
+        for trace in _traces(_thinned(series), palette.get(series.label, style.GREY)):
+            figure.add_trace({"name": name, "legendgroup": name, "showlegend": listed, **trace})
+        named |= {name} if listed else set()
     for level, mark in enumerate(curves.marks):
         _add_mark(figure, mark, level, logarithmic=curves.x_scale == "log")
     return figure.update_layout(
         xaxis={"title": {"text": plotly_literal(curves.x_label)}, "type": curves.x_scale},
         yaxis={"title": {"text": plotly_literal(curves.y_label)}, "type": curves.y_scale},
+        showlegend=True,
+        legend_traceorder="normal",
         barmode="overlay",
         bargap=0.05,
     )
@@ -88,7 +92,7 @@ def _traces(series: Series, colour: str) -> list[dict[str, Any]]:
         low = np.zeros_like(series.y) if series.low is None else series.low
         edge = {"mode": "lines", "line": {"width": 0}}
         red, green, blue = bytes.fromhex(colour[1:])
-        fill = {"fill": "tonexty", "fillcolor": f"rgba({red},{green},{blue},0.22)"}
+        fill = {"fill": "tonexty", "fillcolor": f"rgba({red},{green},{blue},0.15)"}
         floor = {"x": series.x, "y": low, "showlegend": False, "hoverinfo": "skip"}
         return [floor | edge, points | edge | fill]
     mode = "markers" if series.style == "points" or series.y.size == 1 else "lines"
@@ -119,7 +123,7 @@ def _add_mark(figure: go.Figure, mark: Mark, level: int, logarithmic: bool) -> N
 
 def _grid(grid: Grid) -> go.Figure:
     figure = panels.panel_figure(
-        [f"<b>{plotly_literal(title)}</b>" for title in grid.panels] or [""],
+        [panels.panel_title(title, len(grid.panels)) for title in grid.panels] or [""],
         plotly_literal(grid.x_label),
         plotly_literal(grid.y_label),
         height=min(max(18 * len(grid.rows), 200), 430),

@@ -1,6 +1,5 @@
 """One tensor's error in every candidate, side by side."""
 
-import textwrap
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -109,7 +108,7 @@ def heatmap(
     first = next(iter(known[name].values()))
     plane = Plane.of(first.shape, axes, at)
     palette = colours(outcome.label for outcome in result.candidates)
-    titles = [_title(label, diff, palette[label]) for label, (diff, _) in shown.items()]
+    titles = [_title(label, diff, palette[label], len(shown)) for label, (diff, _) in shown.items()]
     figure = _frame(titles, first, plane)
     for position, (diff, cells) in enumerate(shown.values()):
         place = panels.panel_axes(position)
@@ -144,12 +143,10 @@ def caption(
     return " ".join(parts)
 
 
-def _title(label: str, tensor: TensorDiff, colour: str) -> str:
-    name = plotly_literal(
-        textwrap.shorten(label, 60, placeholder="…") if len(label) > 60 else label
-    )
+def _title(label: str, tensor: TensorDiff, colour: str, count: int) -> str:
+    name = panels.panel_title(label, count)
     verdict = verdict_label(tensor.verdict) if tensor.verdict else "not judged"
-    return f'<span style="color:{colour}">●</span> <b>{name}</b><br>{verdict}'
+    return f'<span style="color:{colour}">●</span> {name}<br>{verdict}'
 
 
 def _frame(titles: list[str], tensor: TensorDiff, plane: Plane) -> go.Figure:
@@ -194,7 +191,7 @@ def _add_flips(
     rows, columns = (index.astype(np.float32) + 0.5 for index in np.nonzero(flips))
     if rows.size:
         name = "flip: rounding put a kink, such as a ReLU, on its other side"
-        marker = {"symbol": "x", "size": 8 if rows.size < 100 else 4, **_OUTLINED}
+        marker = {"symbol": "x", "size": 7 if rows.size < 100 else 4, **_OUTLINED}
         points = {"x": columns * across - 0.5, "y": rows * down - 0.5}
         _add_markers(figure, name, marker=marker, hovertext="flip", **points, **place)
 

@@ -61,7 +61,6 @@ def _chapter(result: Result, parts: list[Section], side: int) -> dict[str, Any]:
     seed = {} if result.seed is None else {"seed": result.seed}
     return {
         "result": result,
-        "palette": markup.palette(result),
         "candidates": candidate_table(result),
         "evidence": [(part.title, list(_blocks(result, part, side))) for part in parts],
         "facts": {

@@ -27,6 +27,8 @@ def templates() -> jinja2.Environment:
         tones=style.VERDICT_COLOURS,
         symbols=style.SYMBOLS,
         glossary=GLOSSARY,
+        palette_of=_palette,
+        absent_of=_absent,
         findings_of=findings,
         numeric_columns=_numeric_columns,
     )
@@ -45,12 +47,12 @@ def answer(result: Result) -> str:
 
 def table(data: Table, result: Result, most: int = 1000) -> str:
     """At most so many rows of a table, with the result's candidates in their colours."""
-    return _part("table", data, palette(result), most)
+    return _part("table", data, result, most)
 
 
 def causes_and_notes(result: Result) -> str:
     """Each candidate's reason, causes, supported tolerance and notes."""
-    return _part("findings", result, palette(result))
+    return _part("findings", result)
 
 
 def help_line(text: str) -> str:
@@ -63,9 +65,13 @@ def stacked(*pieces: str) -> str:
     return f'<div class="lab-stack">{"".join(pieces)}</div>'
 
 
-def palette(result: Result) -> dict[str, str]:
-    """Each candidate's colour."""
+def _palette(result: Result) -> dict[str, str]:
     return style.colours(outcome.label for outcome in result.candidates)
+
+
+def _absent(result: Result) -> dict[str, str]:
+    """A candidate that did not run has its reason in place of its numbers."""
+    return {o.label: o.reason for o in result.candidates if o.status != "ran"}
 
 
 def _part(name: str, *arguments: Any) -> str:

@@ -8,8 +8,8 @@ import numpy as np
 import plotly.graph_objects as go
 from numpy.typing import NDArray
 
-from lab.report.style import FAINT, NOT_FINITE, SIZE_SCALE, blank_figure
-from lab.report.text import number
+from lab.report.style import AXIS, FAINT, NOT_FINITE, SIZE_SCALE, blank_figure
+from lab.report.text import number, plotly_literal
 
 _ACROSS = 4
 _DECADES = 9  # more would leave no contrast among the errors that matter
@@ -17,8 +17,7 @@ _DECADES = 9  # more would leave no contrast among the errors that matter
 
 def panel_figure(titles: Sequence[str], x_label: str, y_label: str, height: int) -> go.Figure:
     """Empty panels, each `height` pixels tall, that zoom together. Texts are Plotly markup."""
-    down = math.ceil(len(titles) / _ACROSS)
-    across = math.ceil(len(titles) / down)
+    down, across = _arrangement(len(titles))
     gap = 36 / (down * height)
     figure = blank_figure(down * height + 80)
     layout: dict[str, Any] = {"annotations": [], "plot_bgcolor": FAINT}
@@ -33,15 +32,14 @@ def panel_figure(titles: Sequence[str], x_label: str, y_label: str, height: int)
             ("y", "x", (max(bottom, 0), top), y_label, column == 0),
         ):
             layout[f"{letter}axis{position + 1}"] = {
+                **AXIS,
                 "domain": domain,
                 "anchor": names[f"{other}axis"],
                 "matches": letter if position else None,
-                "title": {"text": label if labelled else None},
+                "title_text": label if labelled else None,
                 "showticklabels": labelled,
                 "showgrid": False,
                 "zeroline": False,
-                "ticks": "",
-                "title_standoff": 4,
             }
         place = {"x": left, "y": top, "xanchor": "left", "yanchor": "bottom"}
         paper = {
@@ -53,6 +51,19 @@ def panel_figure(titles: Sequence[str], x_label: str, y_label: str, height: int)
         }
         layout["annotations"].append({"text": title, **place, **paper})
     return figure.update_layout(layout, legend={"yref": "container", "y": 0, "tracegroupgap": 0})
+
+
+def panel_title(text: str, panels: int) -> str:
+    """Plain text in bold, without its middle if it would run into the next panel."""
+    room = 116 // _arrangement(panels)[1]
+    if len(text) > room:
+        text = f"{text[: room // 3]}…{text[-2 * room // 3 :]}"
+    return f"<b>{plotly_literal(text)}</b>"
+
+
+def _arrangement(panels: int) -> tuple[int, int]:
+    down = math.ceil(panels / _ACROSS)
+    return down, math.ceil(panels / down)
 
 
 def panel_axes(position: int) -> dict[str, str]:

@@ -38,7 +38,7 @@ Section = Tensors | Exhibits
 
 
 def sections(result: Result) -> list[Section]:
-    """Heatmaps lead, unless there are none, or so many nodes that an overview must come first."""
+    """Heatmaps lead, unless most of the evidence is charts, or nodes need an overview first."""
     mapped = mapped_tensors(result)
     tensors: list[Section] = []
     for role, title in _ROLES.items():
@@ -52,7 +52,8 @@ def sections(result: Result) -> list[Section]:
         groups.setdefault(exhibit.section or exhibit.title, []).append(exhibit)
     exhibits: list[Section] = [Exhibits(title, group) for title, group in groups.items()]
     roles = {tensor.role for each in mapped.values() for tensor in each.values()}
-    return tensors + exhibits if "output" in roles and "node" not in roles else exhibits + tensors
+    heatmaps_lead = roles and "node" not in roles and len(tensors) >= len(exhibits)
+    return tensors + exhibits if heatmaps_lead else exhibits + tensors
 
 
 def opening(parts: list[Section]) -> Section:
@@ -83,7 +84,11 @@ def findings(outcome: Outcome) -> Iterator[tuple[str, str]]:
         yield "Enters at", outcome.culprit
     for rank, cause in enumerate(outcome.causes):
         share = f" (explains {cause.fit:.0%} of the error)" if 0 < cause.fit < 0.995 else ""
-        yield "Also possible" if rank else "Likeliest cause", sentence(cause.text + share)
+        label = "Also possible" if rank else "Likeliest cause"
+        yield (
+            "Of note" if outcome.verdict is Verdict.ROUNDING else label,
+            sentence(cause.text + share),
+        )
     if outcome.arithmetic:
         grade = f". Evidence: {_graded(outcome.evidence)}." if outcome.evidence else ""
         yield "Arithmetic", f"{outcome.arithmetic}, {outcome.execution}{grade}"

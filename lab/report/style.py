@@ -10,11 +10,8 @@ from lab.results import Verdict
 GREY = "#8a8f98"
 FAINT = "rgba(138,143,152,0.22)"
 NOT_FINITE = "#ff9cf2"  # pale, since a strong magenta looks like the scales' blue to many
-# Okabe and Ito's palette without its black and yellow, and three of Paul Tol's.
-_PALETTE = (
-    *("#0f7fc4", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00"),
-    *("#8b6fd6", "#999933", "#b8455f"),
-)
+_PALETTE = ("#0f7fc4", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")  # Okabe and Ito's
+_RESERVE = ("#8b6fd6", "#999933", "#b8455f")
 
 SYMBOLS = {Verdict.ROUNDING: "✓", Verdict.INCONCLUSIVE: "?", Verdict.MISMATCH: "✗"}
 VERDICT_COLOURS = {
@@ -26,6 +23,17 @@ SIZE_SCALE = "Viridis"
 # Blue up to the budget, then a jump to orange: the two sides differ in lightness as well as hue.
 BUDGET_SCALE = ((0.0, "#12294b"), (0.5, "#5aa2d8"), (0.5, "#ffe9b0"), (1.0, "#e2500f"))
 
+AXIS = {
+    "gridcolor": FAINT,
+    "zerolinecolor": FAINT,
+    "automargin": True,
+    "exponentformat": "e",
+    "minorloglabels": "complete",
+    "ticks": "",
+    "tickfont": {"size": 11},
+    "title_standoff": 4,
+    "title_font_size": 12,
+}
 CONFIG = {"displaylogo": False, "showSendToCloud": False, "responsive": True}
 
 
@@ -42,24 +50,18 @@ def colours(labels: Iterable[str]) -> dict[str, str]:
     chosen = {"reference": GREY}
     for label in labels:
         start = zlib.crc32(label.encode(errors="replace")) % len(_PALETTE)
-        order = _PALETTE[start:] + _PALETTE[:start]
+        order = _PALETTE[start:] + _PALETTE[:start] + _RESERVE
         chosen.setdefault(label, next((c for c in order if c not in chosen.values()), order[0]))
     return chosen
 
 
 def blank_figure(height: int) -> go.Figure:
     """A figure with a clear background, which takes on the page that it is shown in."""
-    axis = {
-        "gridcolor": FAINT,
-        "zerolinecolor": FAINT,
-        "automargin": True,
-        "exponentformat": "e",
-        "tickfont": {"size": 11},
-        "title": {"standoff": 4, "font": {"size": 12}},
-    }
     return go.Figure(
         layout={
-            "template": {"layout": {"xaxis": axis, "yaxis": axis}},
+            "template": "none",
+            "xaxis": AXIS,
+            "yaxis": AXIS,
             "height": height,
             "margin": {"l": 8, "r": 8, "t": 28, "b": 8, "pad": 0},
             "paper_bgcolor": "rgba(0,0,0,0)",

@@ -71,13 +71,12 @@ def to_texts(settings: Settings) -> dict[str, str]:
 
 
 def to_values(cls: type[Settings], texts: Mapping[str, str]) -> dict[str, Any]:
-    """What to construct the class from. Fields at their default are left out."""
-    defaults, values = (cls().model_dump(mode="json") for _ in range(2))
-    fields = fields_of(cls)
+    """What to construct the class from. A field that has no text keeps its default."""
+    values, fields = cls().model_dump(mode="json"), fields_of(cls)
     for path, text in changed(cls, texts).items():
         holder, name = _holder(values, path)
         holder[name] = fields[path].to_value(text)
-    return {name: value for name, value in values.items() if _json(value) != _json(defaults[name])}
+    return values
 
 
 def changed(cls: type[Settings], texts: Mapping[str, str]) -> dict[str, str]:

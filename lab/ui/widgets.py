@@ -54,8 +54,9 @@ def _choose(field: Field, text: str) -> _Widget:
     placeholder = {"placeholder": _UNSET if field.optional else None}
     if field.types == {bool} and not field.optional and text in ("true", "false"):
         return _Widget(st.checkbox, text == "true", field.to_text, {})
-    if field.types == {int} and not field.several and re.fullmatch(r"(-?\d{1,15})?", text):
-        arguments = {"step": 1, "value": None, **placeholder}
+    is_whole = re.fullmatch(r"-?\d{1,15}", text) or (field.optional and not text)
+    if field.types == {int} and not field.several and is_whole:
+        arguments = {"step": 1, "value": None if field.optional else "min", **placeholder}
         return _Widget(st.number_input, int(text) if text else None, field.to_text, arguments)
     # Floats are typed as text, since a number input rounds what it shows and has no 1e-7.
     return _Widget(st.text_input, text, str.strip, placeholder)
