@@ -14,8 +14,11 @@ if TYPE_CHECKING:
     from lab.arithmetic.matmul import matmul
     from lab.experiments.check import check
     from lab.experiments.diff import diff
+    from lab.experiments.identify import identify
     from lab.experiments.train import train
     from lab.formats import round_to
+    from lab.graphs.check import check_onnx
+    from lab.graphs.export import export
     from lab.jobs.entry import run, sweep
     from lab.requests import Arithmetic, MatrixUnit
     from lab.results import Result, Verdict
@@ -24,10 +27,13 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _HOMES = {
+    "identify": "lab.experiments.identify",
     "optim": "lab.optim",
     "testing": "lab.testing",
     "emulate": "lab.arithmetic",
     "check": "lab.experiments.check",
+    "check_onnx": "lab.graphs.check",
+    "export": "lab.graphs.export",
     "matmul": "lab.arithmetic.matmul",
     "sweep": "lab.jobs.entry",
     "train": "lab.experiments.train",
@@ -48,8 +54,11 @@ __all__ = [
     "Result",
     "Verdict",
     "check",
+    "check_onnx",
     "diff",
     "emulate",
+    "identify",
+    "export",
     "load",
     "matmul",
     "optim",

@@ -68,7 +68,7 @@ def export_bytes(module: nn.Module, inputs: Any, **options: Any) -> bytes:
     arguments = _name_inputs(twin, inputs, chosen.input_names)
     axes = _dynamic_axes(chosen, arguments)
     try:
-        with _quietly(), torch.random.fork_rng(devices=[]):
+        with quietly(), torch.random.fork_rng(devices=[]):
             model = _EXPORTERS[exporter](twin, arguments, axes, chosen)
         _strip_paths(model)
         if chosen.weights_as_inputs:
@@ -178,7 +178,7 @@ def _with_torchscript(
         dynamo=False,
         opset_version=options.opset,
         input_names=list(arguments),
-        output_names=options.output_names or ["output"],
+        output_names=list(options.output_names or ["output"]),
         dynamic_axes=axes,
         do_constant_folding=options.fold and not options.weights_as_inputs,
         keep_initializers_as_inputs=options.weights_as_inputs,  # or equal weights would be merged
@@ -205,7 +205,7 @@ def _with_dynamo(
         verbose=False,
         opset_version=options.opset,
         input_names=list(arguments),
-        output_names=options.output_names or ["output"],
+        output_names=list(options.output_names or ["output"]),
         dynamic_shapes=shapes.dynamic_shapes(module, tuple(examples)) if axes else None,
         optimize=options.fold and not options.weights_as_inputs,
     )
@@ -218,7 +218,7 @@ _EXPORTERS = {"torchscript": _with_torchscript, "dynamo": _with_dynamo}
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """Exporters warn of their own deprecations and of packages that the module does not use."""
     previous = logging.root.manager.disable
     logging.disable(logging.ERROR)

@@ -79,6 +79,7 @@ class Graph:
     ports: dict[str, Port]  # one that is also a weight may be left out of the feeds
     outputs: tuple[str, ...]
     types: dict[str, int]  # of the tensors whose type can be inferred
+    shapes: dict[str, tuple[int, ...]]  # likewise, with 0 for an axis of unknown size
 
     @cached_property
     def opsets(self) -> dict[str, int]:
@@ -113,6 +114,14 @@ class Graph:
         for node in self.nodes:
             if node.op not in _SHAPE_READERS and not found.isdisjoint(node.reads):
                 found.update(filter(None, node.outputs))
+        return found
+
+    def downstream(self, names: Iterable[str]) -> set[str]:
+        """Some tensors, and all that are computed from them."""
+        found = set(names)
+        for node in self.nodes:
+            if not found.isdisjoint(node.reads):
+                found.update(node.outputs)
         return found
 
     def users(self, name: str) -> list[Node]:

@@ -40,7 +40,7 @@ def read_graph(source: Model) -> Graph:
             weights,
             {value.name: _port(value) for value in model.graph.input},
             tuple(dict.fromkeys(value.name for value in model.graph.output)),
-            _infer_types(model, nodes, weights),
+            *_infer(model, nodes, weights),
         )
     except LabError:
         raise
@@ -200,8 +200,11 @@ def _port(value: onnx.ValueInfoProto) -> Port:
     return Port(value.name, dtype, axes if tensor.HasField("shape") else None)
 
 
-def _infer_types(model: ModelProto, nodes: list[Node], weights: dict[str, Array]) -> dict[str, int]:
-    """Inference copies the model it is given, so it gets one with no large weights."""
+def _infer(
+    model: ModelProto, nodes: list[Node], weights: dict[str, Array]
+) -> tuple[dict[str, int], dict[str, tuple[int, ...]]]:
+    """Types and shapes. Inference copies its model, so it gets one with no large weights."""
+    shapes = {name: weight.shape for name, weight in weights.items()}
     types = {name: helper.np_dtype_to_tensor_dtype(w.dtype) for name, w in weights.items()}
     listed = {value.name for value in model.graph.input}
     large = [name for name, w in weights.items() if w.size > _SHAPE_LIKE and name not in listed]
@@ -222,4 +225,5 @@ def _infer_types(model: ModelProto, nodes: list[Node], weights: dict[str, Array]
     for value in (*model.graph.value_info, *inferred, *model.graph.input, *model.graph.output):
         if code := value.type.tensor_type.elem_type:
             types[value.name] = code
-    return types
+            shapes[value.name] = tuple(axis.dim_value for axis in value.type.tensor_type.shape.dim)
+    return types, shapes

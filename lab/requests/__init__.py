@@ -6,9 +6,12 @@ from lab.requests.catalogue import ARITHMETICS, get_arithmetic
 from lab.requests.comparison import Comparison
 from lab.requests.conv_bn_fold import ConvBnFold
 from lab.requests.diff import Diff
+from lab.requests.export import Export
+from lab.requests.formats import Formats
 from lab.requests.quantiser import Quantiser
 from lab.requests.residual_block import ResidualBlock
 from lab.requests.smooth_l1 import SmoothL1
+from lab.requests.sweep import Sweep
 from lab.requests.training import Training
 
 __all__ = [
@@ -18,6 +21,8 @@ __all__ = [
     "Comparison",
     "ConvBnFold",
     "Diff",
+    "Export",
+    "Formats",
     "MatrixUnit",
     "Preset",
     "Quantiser",
@@ -25,6 +30,7 @@ __all__ = [
     "ResidualBlock",
     "Settings",
     "SmoothL1",
+    "Sweep",
     "Training",
     "get_arithmetic",
     "setting",

@@ -12,21 +12,12 @@ import torch
 from onnx import TensorProto, helper
 from torch import Tensor
 
+from lab.arithmetic.emulation import Emulation
+from lab.arithmetic.matmul import matmul
+from lab.arithmetic.mode import active_mode
 from lab.graphs.graph import FLOAT_FORMATS
 from lab.graphs.rules.table import carried_type, is_float, rule, to_tensor
 from lab.graphs.rules.windows import convolve
-
-QUANTISERS = ("QuantizeLinear", "DynamicQuantizeLinear", "QLinearConv", "QLinearMatMul")
-"""Ops whose first output is rounded to a grid."""
-
-CODE_READERS = {
-    "DequantizeLinear": (0,),
-    "MatMulInteger": (0, 1),
-    "ConvInteger": (0, 1),
-    "QLinearMatMul": (0, 3),
-    "QLinearConv": (0, 3, 8),
-}
-"""Ops that read quantised values, and at which inputs."""
 
 
 def _numpy_type(code: int) -> np.dtype[Any]:
@@ -50,8 +41,9 @@ def cast(
             values = _power_of_two(values, round_mode, saturate)
         elif not is_float(dtype):
             limit = ml_dtypes.iinfo(dtype)
-            if x.is_floating_point() and limit.bits < 8:  # undefined, but so in ONNX's cases
-                values = values.clip(limit.min, limit.max)
+            if x.is_floating_point() and limit.bits < 8:
+                # Out of range the result is undefined, and onnx.reference gives 0.
+                values = np.where((values > limit.min - 1) & (values < limit.max + 1), values, 0)
             values = values.astype(np.int64)  # from which narrower integers wrap around
         elif saturate:
             largest = float(ml_dtypes.finfo(dtype).max)
@@ -168,7 +160,13 @@ def _exactly(function: Any, *operands: Tensor, **attributes: Any) -> Tensor:
 def matmul_integer(
     a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
-    return _exactly(torch.matmul, _centred(a, a_zero, -2), _centred(b, b_zero, -1))
+    sums = _exactly(torch.matmul, _centred(a, a_zero, -2), _centred(b, b_zero, -1))
+    mode = active_mode()
+    if isinstance(mode, Emulation) and mode.arithmetic.saturate_pairs and b.dtype == torch.int8:
+        # The unit multiplies the codes as stored, and takes the zero points off afterwards.
+        clipped = matmul(a, b, arithmetic=mode.arithmetic).long()
+        sums += clipped - matmul(a, b, arithmetic="int8").long()
+    return sums
 
 
 @rule("ConvInteger")

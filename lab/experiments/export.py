@@ -1,0 +1,106 @@
+"""Export a built-in net or take the user's file, convert or spoil it if asked, and check it."""
+
+from pathlib import Path
+
+import numpy as np
+from torch import nn
+
+from lab.files import read_tensors
+from lab.graphs import nets
+from lab.graphs.check import RUNTIME, check_onnx
+from lab.graphs.conversion import converted
+from lab.graphs.export import export_bytes
+from lab.graphs.graph import Graph
+from lab.graphs.inputs import Feeds, checked_inputs, generated_inputs
+from lab.graphs.loading import read_graph
+from lab.graphs.planting import plant
+from lab.graphs.session import Model
+from lab.progress import Progress
+from lab.requests import Export
+from lab.results import Result
+
+
+def run(request: Export, progress: Progress) -> Result:
+    progress(0, "Reading the model" if request.model else f"Exporting {request.net}")
+    reference: Model | nn.Module | None
+    if request.model:
+        name, graph, reference = (
+            Path(request.model).stem,
+            read_graph(request.model),
+            request.reference,
+        )
+        feeds = None
+    else:
+        name, (graph, reference, feeds) = request.net, _exported(request)
+    if request.inputs:
+        feeds = _read_inputs(graph, request.inputs)
+    model, notes = graph.model, []
+    if request.fault != "none":
+        model, node = plant(graph, request.fault, request.fault_node)
+        notes.append(f"The fault {request.fault} was planted in {node}.")
+    if request.precision != "unchanged":
+        progress(0.05, f"Converting to {request.precision}")
+        model = converted(model, request.precision, feeds or generated_inputs(graph, request.seed))
+    if model is not graph.model and reference is None:
+        reference = graph.model
+    has_ones = request.weights_as_inputs and not request.model and model is graph.model
+    checking = progress.part(0.1, 0.6 if has_ones else 1)
+    result = check_onnx(
+        model, feeds, reference, request.arithmetic, seed=request.seed, progress=checking
+    )
+    if has_ones and feeds and isinstance(reference, nn.Module):
+        result = _with_all_ones(result, graph, feeds, reference, progress.part(0.6, 1))
+    is_new = model is not graph.model or not request.model
+    return result.model_copy(
+        update={
+            "title": f"{request.title}: {name}",
+            "notes": (*notes, *result.notes),
+            "files": {f"{name}.onnx": model.SerializeToString()} if is_new else {},
+            "request": request.to_dict(),
+        }
+    )
+
+
+def _exported(request: Export) -> tuple[Graph, nn.Module, Feeds]:
+    is_upstream = request.data == "upstream" and request.applies("data")
+    module, inputs = nets.build(request.net, request.seed, upstream=is_upstream)
+    outputs = ["output"]
+    if isinstance(module, nets.PoolNet) and request.argmax != "dropped":
+        module.argmax = request.argmax
+        outputs.append("indices")
+    batched = ["y"] if request.net == "deepfm" else list(inputs)  # its x is the table
+    data = export_bytes(
+        module,
+        inputs,
+        opset=request.opset,
+        exporter=request.exporter,
+        fold=request.fold,
+        weights_as_inputs=request.weights_as_inputs,
+        dynamic_axes={name: [0] for name in batched} if request.dynamic_batch else None,
+        output_names=outputs,
+    )
+    return read_graph(data), module.eval(), {name: value.numpy() for name, value in inputs.items()}
+
+
+def _read_inputs(graph: Graph, path: str) -> Feeds:
+    """A file that names no tensor, such as a .npy, feeds a model with one input."""
+    tensors = read_tensors(path)
+    is_nameless = Path(path).suffix.lower() in (".npy", ".pb") and len(graph.inputs) == 1
+    return checked_inputs(graph, tuple(tensors.values()) if is_nameless else tensors)
+
+
+def _with_all_ones(
+    result: Result, graph: Graph, feeds: Feeds, module: nn.Module, progress: Progress
+) -> Result:
+    """Upstream's second run, which overrides every trainable weight."""
+    names = [name for name, _ in module.named_parameters() if name in graph.ports]
+    ones = {name: np.ones_like(graph.weights[name]) for name in names}
+    outcome = check_onnx(graph.model, feeds | ones, module, progress=progress).candidate(RUNTIME)
+    outcome = outcome.model_copy(update={"label": f"{RUNTIME}, weights all ones"})
+    kept = {"exhibits": result.exhibits, "notes": result.notes, "seed": result.seed}
+    if (metrics := outcome.tensors[0].metrics if outcome.tensors else None) and metrics.worst:
+        kept["notes"] = (
+            *result.notes,
+            f"With all weights one, an output is {metrics.worst.actual:.8g}.",
+        )
+    return Result.of(result.title, [*result.candidates, outcome], **kept)

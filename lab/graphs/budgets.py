@@ -1,0 +1,174 @@
+"""What a graph's budget needs beyond rounding noise: its quantisers, and its unmodelled ops."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import ml_dtypes
+import torch
+from onnx import TensorProto, helper
+from torch import Tensor
+
+from lab.graphs.graph import Array, Graph, Node
+from lab.graphs.interpreter import Interpreter, Values
+from lab.graphs.quantisers import codes_read, is_stored, quantises
+from lab.graphs.runs import is_real
+from lab.requests import Arithmetic
+from lab.verdict.budget import Budget
+from lab.verdict.reference import PAIRS, Reference, Tensors
+
+# An op without a rule may take many steps inside, and none of them gets noise.
+_UNMODELLED_ROUNDINGS, _UNMODELLED_AT_LEAST = 4, 2.0**-19
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Some nodes of a graph with their feeds: a program, as the verdict takes one."""
+
+    interpreter: Interpreter
+    nodes: Sequence[Node]
+    feeds: Mapping[str, Array]
+    results: Mapping[str, str]  # the graph's tensor, by the name that it is judged under
+
+    @classmethod
+    def whole(cls, graph: Graph, feeds: Mapping[str, Array], results: Mapping[str, str]) -> "Piece":
+        return cls(Interpreter(graph), graph.nodes, feeds, results)
+
+    @property
+    def graph(self) -> Graph:
+        return self.interpreter.graph
+
+    @property
+    def is_quantised(self) -> bool:
+        return any(quantises(node) or codes_read(node) for node in self.nodes)
+
+    def __call__(self, dtype: torch.dtype = torch.float64, step: Any = None) -> dict[str, Tensor]:
+        values = self.interpreter.run(self.feeds, dtype, self.results.values(), self.nodes, step)
+        codes = {node.outputs[0] for node in self.nodes if quantises(node)}
+        # A code may be one step off where its value was near a tie, so it is judged as a float.
+        return {
+            label: values[name].to(dtype) if name in codes else values[name]
+            for label, name in self.results.items()
+        }
+
+
+@dataclass(frozen=True)
+class Dither:
+    """Draws what a piece's quantisers and unmodelled ops may do to its results.
+
+    Against a float reference, rounding the weights and clipping at a range are costs too. Against
+    the graph's own meaning, they are part of what is expected.
+    """
+
+    piece: Piece
+    roundoff: float
+    against_float: bool
+
+    @cached_property
+    def _plain(self) -> dict[str, Tensor]:
+        return self.piece()
+
+    def draw(self, seed: int) -> dict[str, Tensor]:
+        graph, interpreter = self.piece.graph, self.piece.interpreter
+        random = torch.Generator().manual_seed(seed)
+
+        def shaken(values: Tensor, width: Tensor | float) -> Tensor:
+            return values.double() + (torch.rand(values.shape, generator=random) - 0.5) * width
+
+        def step(node: Node, inputs: Values) -> Values:
+            if self.against_float:
+                weights = [name for name in codes_read(node) if is_stored(graph, name)]
+                inputs = inputs | {
+                    n: shaken(inputs[n], _step(graph, n, inputs[n])) for n in weights
+                }
+            outputs = interpreter.step(node, inputs)
+            first = node.outputs[0]
+            if quantises(node):
+                codes = unclipped(interpreter, node, inputs) if self.against_float else None
+                codes = outputs[first] if codes is None else codes
+                return outputs | {first: shaken(codes, _step(graph, first, codes))}
+            if node not in interpreter.fallbacks:
+                return outputs
+            level = 12**0.5 * max(_UNMODELLED_ROUNDINGS * self.roundoff, _UNMODELLED_AT_LEAST)
+            real = {name: y for name, y in outputs.items() if is_real(y)}
+            return outputs | {n: shaken(y, level * (y.abs() + _rms(y))) for n, y in real.items()}
+
+        moved = self.piece(step=step)
+        return {name: moved[name].double() - plain.double() for name, plain in self._plain.items()}
+
+
+def unclipped(interpreter: Interpreter, node: Node, inputs: Values) -> Tensor | None:
+    """An integer quantiser's codes if its range had no end.
+
+    A range that starts at zero stands in for a ReLU, and keeps that end, except on an input.
+    """
+    if node.op != "QuantizeLinear":
+        return None
+    codes: Tensor = interpreter.step(node, inputs)[node.outputs[0]]
+    if codes.is_floating_point() or codes.dtype == torch.int64:
+        return None
+    wide = replace(node, attributes=node.attributes | {"output_dtype": TensorProto.INT32})
+    free: Tensor = interpreter.step(wide, inputs)[node.outputs[0]]
+    lowest = torch.iinfo(codes.dtype).min
+    zero_point = inputs.get((*node.inputs, "")[2], torch.zeros(()))
+    is_relu = bool((zero_point == lowest).all()) and node.inputs[0] in interpreter.graph.producers
+    return free.clamp(min=lowest) if is_relu else free
+
+
+def _step(graph: Graph, name: str, codes: Tensor) -> Tensor | float:
+    """The gap between neighbouring codes, which in a float format grows with their size."""
+    dtype = helper.tensor_dtype_to_np_dtype(graph.types.get(name, TensorProto.INT8))
+    return codes.abs() * float(ml_dtypes.finfo(dtype).eps) if "float" in dtype.name else 1.0
+
+
+def _rms(tensor: Tensor) -> Tensor:
+    return tensor.nan_to_num(0, 0, 0).square().mean().sqrt()
+
+
+class GraphReference(Reference):
+    """A Reference whose samples include the dither of its own piece, and of a quantised rival.
+
+    `faces_float` says that the candidate is another graph, with no quantisers.
+    """
+
+    def __init__(
+        self,
+        piece: Piece,
+        arithmetic: Arithmetic,
+        seed: int,
+        rival: Piece | None = None,
+        faces_float: bool = False,
+    ) -> None:
+        super().__init__(piece, arithmetic, seed)
+        roundoff = arithmetic.storage_format.unit_roundoff
+        self.is_thorough = True  # or else it draws no further samples before a mismatch
+        self._dithers = []
+        if piece.is_quantised or not piece.interpreter.fallbacks.keys().isdisjoint(piece.nodes):
+            self._dithers.append(Dither(piece, roundoff, faces_float))
+        if rival is not None:
+            self._dithers.append(Dither(rival, roundoff, not piece.is_quantised))
+        self._is_quantised = any(dither.piece.is_quantised for dither in self._dithers)
+
+    def budgets(self, pairs: int = PAIRS[0]) -> dict[str, Budget]:
+        return super().budgets(pairs if self.is_thorough else PAIRS[0])
+
+    def pairs(self, indices: range) -> Iterator[tuple[Tensors, Tensors]]:
+        for index in indices:
+            draws = [dither.draw(self.seed * 1024 + index) for dither in self._dithers]
+            is_moved = all(any(draw[name].any() for draw in draws) for name in self.expected)
+            if self._is_quantised and is_moved and self.arithmetic.name == "fp32":
+                plus, minus = dict(self.expected), dict(self.expected)  # steps dwarf its rounding
+            else:
+                plus, minus = map(dict, next(super().pairs(range(index, index + 1))))
+            for name, move in (item for draw in draws for item in draw.items()):
+                if move.shape == plus[name].shape:
+                    plus[name] = plus[name] + self.gain * move
+                    # On one side only, a move counts as a flip, as that of an index is.
+                    minus[name] = minus[name] - self.gain * move * is_real(self.expected[name])
+            yield plus, minus
+
+    @cached_property
+    def own_runs(self) -> dict[bool, Tensors]:
+        """Torch's native kernels have no bearing on a graph."""
+        return {False: self.emulated(self.arithmetic)}

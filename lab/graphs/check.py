@@ -1,0 +1,148 @@
+"""`lab.check_onnx`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import onnx
+import torch
+from onnxruntime.capi._pybind_state import get_all_operator_schema
+from torch import nn
+
+from lab.errors import LabError
+from lab.graphs.exhibits import coverage_notes, exhibits, node_tensors
+from lab.graphs.graph import Graph
+from lab.graphs.inputs import Feeds, checked_inputs, dynamic_sizes, generated_inputs, other_sizes
+from lab.graphs.interpreter import NodeError
+from lab.graphs.loading import read_graph
+from lab.graphs.session import Model
+from lab.graphs.trial import Diagnosis, Trial
+from lab.progress import SILENT, Progress
+from lab.requests import Arithmetic, get_arithmetic
+from lab.results import Outcome, Result, Verdict
+
+RUNTIME = "ONNX Runtime"
+_RANDOM = ("Random", "Bernoulli", "Multinomial")
+
+
+def check_onnx(
+    model: Model,
+    inputs: Any = None,
+    reference: Model | nn.Module | None = None,
+    arithmetic: str | Arithmetic | Mapping[str, Any] | None = None,
+    *,
+    seed: int = 0,
+    progress: Progress = SILENT,
+) -> Result:
+    """Judge an ONNX model as ONNX Runtime deploys it, and find the node where a fault enters.
+
+    Args:
+        model: A path, a file's bytes or a `ModelProto`.
+        inputs: Arrays or tensors by input name. By default they are made to suit the graph.
+        reference: Another ONNX model or a torch module. By default, the graph's own meaning.
+        arithmetic: Also run the graph in this emulated arithmetic, which shows the overflow that
+            the runtime hides on a CPU.
+        seed: For generated inputs and the budget's samples.
+    """
+    emulated = None if arithmetic is None else get_arithmetic(arithmetic)
+    progress(0, "Reading the model")
+    graph = _runnable(read_graph(model))
+    other = reference
+    if not (other is None or isinstance(other, nn.Module)):
+        other = _runnable(read_graph(other))
+    assert other is None or isinstance(other, Graph | nn.Module)
+    if inputs is None:
+        feeds = generated_inputs(graph, seed, other if isinstance(other, Graph) else None)
+    else:
+        feeds = checked_inputs(graph, inputs)
+    with torch.inference_mode(False):
+        trial = Trial(graph, feeds, other, seed)
+        split = 0.4 if emulated else 0.7
+        diagnoses = [trial.native(RUNTIME, progress.part(0.05, split))]
+        if diagnoses[0].outcome.status == "ran":
+            if emulated is not None:
+                diagnoses.insert(0, trial.emulated(emulated, progress.part(split, 0.7)))
+            diagnoses += _at_another_size(graph, feeds, other, seed, progress.part(0.7, 0.9))
+        elif emulated is not None:
+            diagnoses += _if_it_runs(trial, emulated, progress.part(split, 0.9))
+        progress(0.9, "Ranking the layers")
+        return _result(diagnoses, inputs is None, seed)
+
+
+def _runnable(graph: Graph) -> Graph:
+    foreign = [
+        n
+        for n in graph.nodes
+        if not onnx.defs.has(
+            n.proto.op_type, n.proto.domain.removeprefix("ai.onnx") and n.proto.domain
+        )
+    ]
+    known = {(s.domain, s.name) for s in get_all_operator_schema()} if foreign else set()
+    for node in foreign:
+        if (node.proto.domain, node.proto.op_type) not in known:
+            raise LabError(
+                f"The node {node.name} has an unknown op, {node.op}. Export it as standard ONNX "
+                "ops, or check the graph on either side of it (`onnx.utils.extract_model`)."
+            )
+    for node in graph.nodes:
+        if node.op.startswith(_RANDOM):
+            raise LabError(
+                f"The node {node.name} ({node.op}) draws random numbers, so no two runs agree. "
+                "Export the model in evaluation mode, or make the noise an input."
+            )
+    return graph
+
+
+def _if_it_runs(trial: Trial, arithmetic: Arithmetic, progress: Progress) -> list[Diagnosis]:
+    """A graph that the runtime has no kernels for, such as one in bf16, may still be sound."""
+    try:
+        return [trial.emulated(arithmetic, progress)]
+    except NodeError:
+        return []
+
+
+def _at_another_size(
+    graph: Graph, feeds: Feeds, reference: Graph | nn.Module | None, seed: int, progress: Progress
+) -> list[Diagnosis]:
+    """A size may be too small or too large for a sound model, so a refusal earns a second try."""
+    found = []
+    for resized in other_sizes(graph, feeds):
+        sizes = ", ".join(
+            f"{axis} = {size}" for axis, size in dynamic_sizes(graph, resized).items()
+        )
+        label = f"{RUNTIME} at {sizes}"
+        trial = Trial(graph, resized, reference, seed)
+        try:
+            if reference is not None:
+                trial.standard  # noqa: B018 - where it cannot run, a refusal is no finding
+            diagnosis = trial.native(label, progress, always_inside=False)
+        except NodeError as error:
+            outcome = Outcome(
+                label=label, execution="native", status="unavailable", reason=str(error)
+            )
+            diagnosis = Diagnosis(outcome)
+        if diagnosis.outcome.status == "ran" or (
+            diagnosis.outcome.status == "failed" and reference is not None
+        ):
+            return [diagnosis]
+        found.append(diagnosis)
+    return found[:1]
+
+
+def _result(diagnoses: list[Diagnosis], is_generated: bool, seed: int) -> Result:
+    outcomes = []
+    for diagnosis in diagnoses:
+        outcome, findings = diagnosis.outcome, diagnosis.findings
+        nodes = node_tensors(findings, [tensor.name for tensor in outcome.tensors])
+        notes = (*outcome.notes, *coverage_notes(findings))
+        outcomes.append(
+            outcome.model_copy(update={"tensors": (*outcome.tensors, *nodes), "notes": notes})
+        )
+    gravity = list(Verdict).index
+    shown = max(diagnoses, key=lambda d: (bool(d.findings), gravity(d.outcome.verdict)))
+    return Result.of(
+        "ONNX check",
+        outcomes,
+        exhibits=tuple(exhibits(shown.findings, shown.outcome.label, seed)),
+        notes=("The inputs were generated to suit the graph.",) * is_generated,
+        seed=seed,
+    )

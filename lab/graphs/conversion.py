@@ -1,0 +1,60 @@
+"""A float model converted to fp16 or int8 by ONNX Runtime's own tools."""
+
+import contextlib
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from types import SimpleNamespace
+
+import onnx
+
+from lab.errors import LabError, first_line
+from lab.graphs.export import quietly
+from lab.graphs.inputs import Feeds
+
+
+def converted(
+    model: onnx.ModelProto, precision: str, calibration: Feeds, skip: Sequence[str] = ()
+) -> onnx.ModelProto:
+    """A copy in `fp16`, `int8_dynamic` or `int8_qdq`, but for the nodes to `skip`.
+
+    Its inputs and outputs keep their types.
+    """
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    try:
+        with quietly(), contextlib.redirect_stdout(io.StringIO()):
+            if precision == "fp16":
+                return _to_half(copy, skip)
+            return _to_int8(copy, None if precision == "int8_dynamic" else calibration, skip)
+    except Exception as error:
+        raise LabError(
+            f"precision: ONNX Runtime cannot convert this model to {precision}: "
+            f"{first_line(error)}. Choose another precision."
+        ) from None
+
+
+def _to_half(model: onnx.ModelProto, skip: Sequence[str]) -> onnx.ModelProto:
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    half: onnx.ModelProto = convert_float_to_float16(
+        model, keep_io_types=True, node_block_list=list(skip)
+    )
+    return half
+
+
+def _to_int8(
+    model: onnx.ModelProto, calibration: Feeds | None, skip: Sequence[str]
+) -> onnx.ModelProto:
+    from onnxruntime import quantization
+
+    with TemporaryDirectory() as folder:
+        source, target = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
+        onnx.save(model, source)
+        if calibration is None:
+            quantization.quantize_dynamic(source, target, nodes_to_exclude=list(skip))
+        else:
+            reader = SimpleNamespace(get_next=iter([calibration, None]).__next__)
+            quantization.quantize_static(source, target, reader, nodes_to_exclude=list(skip))
+        return onnx.load(target)

@@ -1,0 +1,231 @@
+"""Which tensor of the candidate is which of the reference.
+
+Names do not survive folding, quantising or another exporter, so this goes by structure and value.
+The reference runs node by node. Each time that it finds a tensor's partner, it carries on from the
+partner's value, so that a fault in one node does not estrange all that follow.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lab.graphs.graph import Array, Graph, Node, coarsest
+from lab.graphs.interpreter import Interpreter, NodeError, Values, carried
+from lab.graphs.quantisers import is_quantised
+from lab.graphs.runs import Run, is_real
+
+Pairs = dict[str, str]  # the candidate's tensor, by the reference's
+
+_CLOSE = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 5e-2, "quantised": 0.3}  # relative distances
+_REACH = 64  # unmatched tensors to look through for a partner
+_ABSORBED = 3  # ops that one node may have taken in, as a Conv takes a norm and a ReLU
+_FUTURE = 5  # steps of structure that tell siblings apart, such as query, key and value
+_SAMPLE = 4096
+_HUGE = 1e4  # masks are -1e4 in one file and -3e38 in another
+_QUANTISING = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
+_CARRYING = ("Cast", "CastLike", "Identity", "Dropout")
+_FAMILIES = {"Conv": "Conv", "Gemm": "MatMul", "MatMul": "MatMul", "Flatten": "Reshape"}
+
+
+def family(node: Node) -> str | None:
+    """An op without its fused or quantised dress. None for one that only carries values along."""
+    op = node.proto.op_type
+    if op in _QUANTISING or op in _CARRYING:
+        return None
+    return next(
+        (name for part, name in _FAMILIES.items() if part in op), op.removeprefix("QLinear")
+    )
+
+
+def match(candidate: Run, reference: Graph, ports: Pairs) -> Pairs:
+    """Every pair that can be found, beyond the inputs and outputs that `ports` gives."""
+    matcher = _Matcher(candidate, reference, ports)
+    feeds = {name: candidate.values[ports[name]] for name in reference.inputs}
+    with suppress(NodeError):  # after a fault that changes a shape, the rest stays unmatched
+        matcher.interpreter.run(feeds, step=matcher.step)
+    return matcher.pairs
+
+
+class _Matcher:
+    def __init__(self, candidate: Run, reference: Graph, ports: Pairs) -> None:
+        self.candidate, self.theirs, self.ours = candidate, candidate.graph, reference
+        self.interpreter = Interpreter(reference)
+        self.pairs, self.taken = dict(ports), set(ports.values())
+        # For each of our tensors, the partners of the nearest matched ones that it comes from.
+        self.sources = {name: frozenset([ports[name]]) for name in reference.inputs}
+        formats = self.theirs.formats(self.theirs.nodes) | reference.formats(reference.nodes)
+        quantised = is_quantised(self.theirs) or is_quantised(reference)
+        self.close = _CLOSE["quantised" if quantised else coarsest(formats)]
+
+    def step(self, node: Node, inputs: Values) -> Values:
+        outputs = self.interpreter.step(node, inputs)
+        sources = frozenset().union(*(self.sources.get(name, ()) for name in node.reads))
+        for name, value in outputs.items():
+            if name not in self.ours.activations:
+                continue
+            can_pair = name not in self.pairs and isinstance(value, Tensor) and value.numel() > 0
+            if can_pair and node.op not in _CARRYING and _is_at_rest(self.ours, name):
+                partner = self._partner(node, name, value, sources)
+                if partner is not None and not self._fits_later(name, value, partner):
+                    self.pairs[name] = partner
+                    self.taken.add(partner)
+            if name in self.pairs and self.pairs[name] in self.candidate.values:
+                outputs[name] = carried(self.candidate.real(self.pairs[name]), torch.float64)
+                self.sources[name] = frozenset([self.pairs[name]])
+            else:
+                self.sources[name] = sources
+        return outputs
+
+    def _partner(self, node: Node, name: str, value: Tensor, sources: frozenset[str]) -> str | None:
+        """A namesake in the same place; else the closest in value; else the likest in structure."""
+        nearby = [n for n in self._ahead(sources) if self._is_of_kind(n, value)]
+        shaped = [n for n in nearby if self.candidate.values[n].shape == value.shape]
+        future = _future(self.ours, name, 1)
+        in_place = [
+            other
+            for other in nearby
+            if self._sources_of(other) == sources and future & _future(self.theirs, other, 1)
+        ]
+        for other in in_place:
+            origin = _origin(self.theirs, other)
+            if origin.name == node.name and origin.op == node.op:
+                return other
+        gaps = {other: self._distance(value, other) for other in shaped}
+        close = [other for other in shaped if gaps[other] <= self.close]
+        if close:
+            return min(close, key=lambda other: (gaps[other], other not in in_place))
+
+        def likeness(other: str) -> tuple[bool, int, float]:
+            unshared = _future(self.ours, name, _FUTURE) ^ _future(self.theirs, other, _FUTURE)
+            return family(_origin(self.theirs, other)) == family(node), -len(unshared), -gaps[other]
+
+        if alike := [other for other in in_place if other in gaps]:
+            return max(alike, key=likeness)
+        # A wrong window changes the shape as well.
+        is_window = node.op.startswith("Conv") or node.op.endswith("Pool")
+        twins = [other for other in in_place if _origin(self.theirs, other).op == node.op]
+        return (
+            twins[0]
+            if is_window and len(twins) == 1 and len(self.ours.users(node.inputs[0])) == 1
+            else None
+        )
+
+    def _is_of_kind(self, other: str, value: Tensor) -> bool:
+        if other not in self.candidate.values or not _is_at_rest(self.theirs, other):
+            return False
+        return (self.candidate.real(other).dtype.kind == "f") == value.is_floating_point()
+
+    def _ahead(self, sources: frozenset[str]) -> list[str]:
+        """The candidate's unmatched tensors that follow from some matched ones, nearest first."""
+        found: dict[str, None] = {}
+        pending = deque(sorted(sources))
+        while pending and len(found) < _REACH:
+            for node in self.theirs.users(pending.popleft()):
+                fresh = [n for n in node.outputs if n and n not in self.taken and n not in found]
+                found |= dict.fromkeys(fresh)
+                pending.extend(fresh)
+        return list(found)
+
+    def _sources_of(self, name: str) -> frozenset[str] | None:
+        """The nearest matched tensors that one of the candidate's comes from, if they are near."""
+        seen, pending = set(), [name]
+        while pending:
+            for read in self.theirs.producers[pending.pop()].reads:
+                if read in self.theirs.activations and read not in seen:
+                    seen.add(read)
+                    pending += [] if read in self.taken else [read]
+            if len(seen) > _REACH:
+                return None
+        return frozenset(seen & self.taken)
+
+    def _fits_later(self, name: str, value: Tensor, partner: str) -> bool:
+        """Whether the partner is closer still to what our next few ops make of the tensor."""
+        gap = self._distance(value, partner)
+        for _ in range(_ABSORBED):
+            users = self.ours.users(name)
+            if len(users) != 1 or _has_successor(self.theirs, partner, users[0]):
+                return False
+            others = [read for read in users[0].reads if read != name]
+            if not self.ours.activations.isdisjoint(others) or not self._are_constant(others):
+                return False
+            nodes = self.ours.between(name.__eq__, users[0].outputs[:1])
+            feeds, name = {name: value}, users[0].outputs[0]
+            value = self.interpreter.run(feeds, wanted=[name], nodes=nodes)[name]
+            if is_real(value) and self._distance(value, partner) < gap:
+                return True
+        return False
+
+    def _are_constant(self, names: list[str]) -> bool:
+        """Whether tensors follow from the weights alone, and not from an input's shape."""
+        nodes = self.ours.between(self.ours.activations.__contains__, names)
+        return all(self.ours.activations.isdisjoint(node.reads) for node in nodes)
+
+    def _distance(self, value: Tensor, other: str) -> float:
+        theirs = self.candidate.real(other)
+        if theirs.shape != value.shape:
+            return np.inf
+        a, b = _sample(value.numpy()), _sample(theirs)
+        return float(np.linalg.norm(a - b) / max(np.linalg.norm(a), np.linalg.norm(b), 1e-300))
+
+
+def _is_at_rest(graph: Graph, name: str) -> bool:
+    """Whether a tensor is past any quantiser that follows its op, which belongs to that op."""
+    users = {node.proto.op_type for node in graph.users(name)}
+    made_by = graph.producers[name].proto.op_type
+    is_passing = made_by == "QuantizeLinear" and users == {"DequantizeLinear"}
+    return not (users == {"QuantizeLinear"} or is_passing or made_by == "DynamicQuantizeLinear")
+
+
+def _origin(graph: Graph, name: str) -> Node:
+    """The node that computed a tensor's values, before any casts and quantisers."""
+    node = graph.producers[name]
+    while family(node) is None and node.inputs[0] in graph.producers:
+        node = graph.producers[node.inputs[0]]
+    return node
+
+
+def _successors(graph: Graph, name: str) -> Iterator[Node | None]:
+    """The nodes that compute with a tensor's values, and None if it is an output."""
+    pending = [name]
+    while pending:
+        name = pending.pop()
+        if name in graph.outputs:
+            yield None
+        for node in graph.users(name):
+            if family(node) is None:
+                pending.append(node.outputs[0])
+            else:
+                yield node
+
+
+def _has_successor(graph: Graph, name: str, like: Node) -> bool:
+    """Whether a tensor goes on to a node of the same name and op."""
+    return any(n and (n.name, n.op) == (like.name, like.op) for n in _successors(graph, name))
+
+
+def _future(graph: Graph, name: str, steps: int) -> set[tuple[str | None, ...]]:
+    """The sequences of ops that a tensor goes through next."""
+    paths: set[tuple[str | None, ...]] = set()
+    for node in _successors(graph, name):
+        step = node and family(node)
+        paths.add((step,))
+        if node and steps > 1:
+            paths |= {(step, *rest) for rest in _future(graph, node.outputs[0], steps - 1)}
+    return paths
+
+
+def _sample(array: Array) -> Array:
+    values = array.flat[_positions(array.size)].astype(np.float64)
+    return np.asarray(np.nan_to_num(values).clip(-_HUGE, _HUGE))
+
+
+@lru_cache(maxsize=256)
+def _positions(size: int) -> Array:
+    if size <= _SAMPLE:
+        return np.arange(size)
+    return np.sort(np.random.default_rng(0).integers(0, size, _SAMPLE))

@@ -1,0 +1,91 @@
+"""What each node's own error costs the final output.
+
+A few backward passes estimate it for every node at once, so the time is linear in their number.
+Where errors are large enough to act on, the costliest are then measured by a forward pass each.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lab.graphs.graph import Array, Node
+from lab.graphs.interpreter import Interpreter, NodeError, Values, carried
+from lab.graphs.runs import Run, is_real
+
+_PROBES = 6
+_MEASURED = 8
+_WORTH_MEASURING = 1e-3
+_CARRIER = torch.float32  # costs are wanted to a digit or two
+
+Change = Callable[[Tensor], Tensor]
+
+
+def output_costs(reference: Run, errors: Mapping[str, Array], seed: int) -> dict[str, float]:
+    """For each of the reference's tensors, how far its error alone moves the outputs.
+
+    A cost is an RMS as a share of the outputs' own. A tensor is left out if no gradient reaches
+    it, as behind a quantiser or an op without a rule.
+    """
+    added = {
+        name: carried(np.nan_to_num(e, posinf=0, neginf=0), _CARRIER) for name, e in errors.items()
+    }
+    with torch.inference_mode(False), torch.enable_grad():
+        costs = _estimates(reference, added, seed)
+    costliest = sorted(costs, key=costs.__getitem__, reverse=True)[:_MEASURED]
+    if costliest and costs[costliest[0]] > _WORTH_MEASURING:
+        plain = _scaled(reference, outputs_with(reference, {}, _CARRIER))
+        for name in costliest:
+            if costs[name] > costs[costliest[0]] / 10:
+                moved = outputs_with(reference, {name: added[name].add}, _CARRIER)
+                costs[name] = float((_scaled(reference, moved) - plain).norm())
+    return costs
+
+
+def outputs_with(reference: Run, changes: Mapping[str, Change], carrier: torch.dtype) -> Values:
+    """The reference's outputs when some of its tensors are changed on the way."""
+    graph = reference.graph
+    interpreter = Interpreter(graph)
+
+    def step(node: Node, inputs: Values) -> Values:
+        outputs = interpreter.step(node, inputs, carrier)
+        return {name: changes[name](y) if name in changes else y for name, y in outputs.items()}
+
+    return interpreter.run(
+        {name: reference.values[name] for name in graph.inputs}, carrier, step=step
+    )
+
+
+def _estimates(reference: Run, errors: Mapping[str, Tensor], seed: int) -> dict[str, float]:
+    """The outputs' slope along each error, seen through random directions."""
+    dials = {name: torch.zeros((), dtype=_CARRIER, requires_grad=True) for name in errors}
+    changes = {name: (dials[name] * error).add for name, error in errors.items()}
+    try:
+        outputs = _scaled(reference, outputs_with(reference, changes, _CARRIER))
+    except NodeError:
+        return {}
+    if not outputs.requires_grad:
+        return {}
+    random = torch.Generator().manual_seed(seed)
+    squares: dict[str, float] = {}
+    for _ in range(_PROBES):
+        direction = torch.randint(2, outputs.shape, generator=random).to(_CARRIER) * 2 - 1
+        slopes = torch.autograd.grad(
+            outputs, list(dials.values()), direction, retain_graph=True, allow_unused=True
+        )
+        for name, slope in zip(dials, slopes, strict=True):
+            if slope is not None and slope.isfinite():
+                squares[name] = squares.get(name, 0.0) + float(slope) ** 2 / _PROBES
+    return {name: math.sqrt(square) for name, square in squares.items()}
+
+
+def _scaled(reference: Run, outputs: Values) -> Tensor:
+    """The floating-point outputs end to end, each with an equal share of a norm of 1."""
+    real = {name: y for name, y in outputs.items() if is_real(y)}
+    parts = [torch.zeros(0, dtype=_CARRIER)]
+    for name, y in real.items():
+        size = np.linalg.norm(np.nan_to_num(reference.values[name], posinf=0, neginf=0))
+        parts.append(y.flatten().nan_to_num(0, 0, 0) / float(size * math.sqrt(len(real)) or 1))
+    return torch.cat(parts)

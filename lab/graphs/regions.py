@@ -1,0 +1,140 @@
+"""The stretch of two graphs between matched tensors."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from lab.graphs.budgets import Piece
+from lab.graphs.graph import Array, Graph, Node
+from lab.graphs.interpreter import Interpreter
+from lab.graphs.matching import Pairs, family
+from lab.graphs.runs import Run
+
+_WEIGHTY = ("Conv", "MatMul", "Gather", "Attention")
+
+
+@dataclass(frozen=True)
+class Alignment:
+    """A candidate's run beside the reference's in float64, and their matched tensors."""
+
+    candidate: Run
+    reference: Run
+    pairs: Pairs
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether the graph is its own reference."""
+        return self.candidate.graph is self.reference.graph
+
+    @cached_property
+    def interpreters(self) -> tuple[Interpreter, Interpreter]:
+        return Interpreter(self.reference.graph), Interpreter(self.candidate.graph)
+
+    def regions(self) -> list["Region"]:
+        """One for each matched tensor that a node computes, in the candidate's order."""
+        theirs, taken = self.candidate.graph, set(self.pairs.values())
+        regions = [
+            Region(self, self._ours(name, partner), self._theirs(partner, taken))
+            for name, partner in self.pairs.items()
+            if partner in theirs.producers
+            and partner in self.candidate.values
+            and name in self.reference.values
+        ]
+        return sorted(regions, key=lambda region: theirs.order[region.theirs.nodes[-1]])
+
+    def received(self, name: str) -> Array:
+        """The candidate's value for one of the reference's tensors."""
+        partner = self.pairs[name]
+        is_float = self.reference.everything[name].dtype.kind == "f"
+        return self.candidate.real(partner) if is_float else self.candidate.values[partner]
+
+    def _ours(self, name: str, partner: str) -> Piece:
+        def is_matched(tensor: str) -> bool:
+            return self.pairs.get(tensor) in self.candidate.values
+
+        nodes = self.reference.graph.between(
+            lambda t: is_matched(t) or _is_given(self.reference, t), [name]
+        )
+        feeds = {
+            tensor: self.received(tensor) if is_matched(tensor) else self.reference.values[tensor]
+            for tensor in _read_from_outside(nodes) or ([] if nodes else [name])
+            if is_matched(tensor) or tensor in self.reference.values
+        }
+        return Piece(self.interpreters[0], nodes, feeds, {partner: name})
+
+    def _theirs(self, partner: str, taken: set[str]) -> Piece:
+        run = self.candidate
+        nodes = run.graph.between(lambda t: t in taken or _is_given(run, t), [partner])
+        feeds = {t: run.values[t] for t in _read_from_outside(nodes) if t in run.values}
+        return Piece(self.interpreters[1], nodes, feeds, {partner: partner})
+
+
+def _is_given(run: Run, name: str) -> bool:
+    """Whether a tensor holds sizes, axes or codes that no input's values bear on."""
+    is_static = name in run.values and name not in run.graph.activations
+    return is_static and run.values[name].dtype.kind != "f"
+
+
+def _read_from_outside(nodes: list[Node]) -> list[str]:
+    made = {name for node in nodes for name in node.outputs}
+    return [name for node in nodes for name in node.reads if name not in made]
+
+
+@dataclass(frozen=True)
+class Region:
+    """What makes one matched tensor on each side. Both start from what the candidate received."""
+
+    alignment: Alignment
+    ours: Piece
+    theirs: Piece
+
+    @property
+    def tensor(self) -> str:
+        """Its name in the candidate."""
+        return next(iter(self.ours.results))
+
+    @property
+    def reference_tensor(self) -> str:
+        return self.ours.results[self.tensor]
+
+    @property
+    def actual(self) -> Array:
+        return self.alignment.received(self.reference_tensor)
+
+    @property
+    def free_running(self) -> Array:
+        """The reference's value when it runs from the model's inputs."""
+        return self.alignment.reference.values[self.reference_tensor]
+
+    @cached_property
+    def node(self) -> Node:
+        """The candidate's node that the region goes by."""
+        return principal(self.theirs)
+
+    @property
+    def module(self) -> str:
+        return next((n.module for n in (self.node, *self.ours.nodes) if n.module), "")
+
+    @property
+    def longest_sum(self) -> int:
+        """How many terms the region's contractions add up, at most."""
+        values = self.alignment.reference.everything
+        lengths = [1]
+        for node in self.ours.nodes:
+            if node.op in ("Conv", "MatMul", "Gemm"):
+                first, second = (values[name].shape for name in node.inputs[:2])
+                lengths.append(int(np.prod(second[1:])) if node.op == "Conv" else first[-1])
+        return max(lengths)
+
+
+def working_nodes(graph: Graph, nodes: Sequence[Node]) -> list[Node]:
+    """Those that compute with the inputs' values, leaving out casts and quantisers."""
+    return [node for node in nodes if family(node) and node.outputs[0] in graph.activations]
+
+
+def principal(piece: Piece) -> Node:
+    """The node that stands for a piece: its last layer with weights, or else its last node."""
+    working = working_nodes(piece.graph, piece.nodes) or piece.nodes
+    return ([node for node in working if family(node) in _WEIGHTY] or working)[-1]

@@ -1,0 +1,165 @@
+"""What a model is held against: its own meaning, another file, or a torch module."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lab.errors import LabError, first_line
+from lab.graphs.export import evaluation_copy, export_bytes, taking
+from lab.graphs.findings import gap, rms
+from lab.graphs.graph import Array, Graph
+from lab.graphs.inputs import Feeds
+from lab.graphs.interpreter import NodeError, carried
+from lab.graphs.loading import read_graph
+from lab.graphs.matching import Pairs
+from lab.graphs.runs import Run, meaning
+from lab.verdict.reference import Program, in_float64
+
+_FAITHFUL = 1e-6  # an export holds the module's Python numbers in float32
+
+
+@dataclass(frozen=True)
+class Standard:
+    """The reference on one set of inputs."""
+
+    run: Run  # of a graph, in float64
+    ports: Pairs  # its inputs and outputs, and the candidate's
+    program: Program | None = None  # gives the outputs instead, where the graph cannot be trusted
+    notes: tuple[str, ...] = ()
+
+    @property
+    def feeds(self) -> dict[str, Array]:
+        return {name: self.run.values[name] for name in self.run.graph.inputs}
+
+    @property
+    def outputs(self) -> dict[str, str]:
+        """The reference's outputs that hold numbers, by the candidate's names for them."""
+        names = self.run.graph.outputs
+        return {self.ports[n]: n for n in names if n in self.ports and n in self.run.values}
+
+
+def standard_for(graph: Graph, feeds: Feeds, reference: Graph | nn.Module | None) -> Standard:
+    if isinstance(reference, nn.Module):
+        return _of_module(graph, feeds, reference)
+    return _of_graph(graph, feeds, graph if reference is None else overridden(reference, feeds))
+
+
+def overridden(graph: Graph, feeds: Feeds) -> Graph:
+    """The graph with the weights that the feeds give in place of its own."""
+    given = {name: value for name, value in feeds.items() if name in graph.weights}
+    return replace(graph, weights=graph.weights | given) if given else graph
+
+
+def _of_graph(graph: Graph, feeds: Feeds, reference: Graph) -> Standard:
+    inputs = _paired("inputs", reference.inputs, graph.inputs)
+    outputs = _paired("outputs", reference.outputs, graph.outputs)
+    try:
+        run = meaning(reference, {name: feeds[partner] for name, partner in inputs.items()})
+    except NodeError as error:
+        raise NodeError(f"The reference does not run on these inputs. {error}") from None
+    alone = [
+        *(set(reference.outputs) - outputs.keys()),
+        *(set(graph.outputs) - set(outputs.values())),
+    ]
+    alone += [name for name in outputs if name not in run.values]
+    notes = (f"These outputs were not judged: {', '.join(sorted(alone))}.",) if alone else ()
+    standard = Standard(run, inputs | outputs, notes=notes)
+    if not standard.outputs:
+        raise LabError("No output of the model is a tensor of numbers, so nothing can be compared.")
+    return standard
+
+
+def _paired(what: str, ours: Sequence[str], theirs: Sequence[str]) -> Pairs:
+    """By name if one side's names are all on the other, and else in order."""
+    shared = {name: name for name in ours if name in theirs}
+    if len(shared) == (len(ours) if what == "inputs" else min(len(ours), len(theirs))):
+        return shared
+    if len(ours) != len(theirs):
+        raise LabError(
+            f"The model has the {what} {', '.join(theirs)}, and the reference {', '.join(ours)}. "
+            "Give them the same names, or the same number in the same order."
+        )
+    return dict(zip(ours, theirs, strict=True))
+
+
+def _of_module(graph: Graph, feeds: Feeds, module: nn.Module) -> Standard:
+    """The module's nodes are those of our own export of it, once that is shown to be faithful."""
+    twin = evaluation_copy(module).cpu().double()
+    with torch.no_grad():
+        for name, weight in twin.state_dict().items():
+            weight.copy_(
+                carried(feeds[name], torch.float64)
+                if name in graph.weights.keys() & feeds
+                else weight
+            )
+    twin = taking(twin, graph.inputs)
+    inputs = [feeds[name] for name in graph.inputs]
+    program = partial(_call, twin, inputs, graph.outputs)
+    try:
+        expected = in_float64(program)
+    except LabError:
+        raise
+    except Exception as error:
+        raise NodeError(
+            f"The reference does not run on these inputs: {first_line(error)}"
+        ) from None
+    notes = ("The module was compared in evaluation mode.",) * any(
+        m.training for m in module.modules()
+    )
+    for exported in _exports(twin, inputs, graph):
+        try:
+            standard = _of_graph(graph, feeds, exported)
+        except LabError:
+            continue
+        found = {name: standard.run.values[ours] for name, ours in standard.outputs.items()}
+        if all(_agree(found.get(name), value.numpy()) for name, value in expected.items()):
+            return replace(standard, notes=notes + standard.notes)
+    unfaithful = (
+        "No export of the module reproduces it, so the outputs are judged against the module, "
+        "but the nodes only against the file's own meaning."
+    )
+    return replace(_of_graph(graph, feeds, graph), program=program, notes=(*notes, unfaithful))
+
+
+def _call(
+    module: nn.Module, inputs: list[Array], names: Sequence[str], dtype: torch.dtype
+) -> dict[str, Tensor]:
+    with torch.no_grad():
+        results = list(_flattened(module(*(carried(value, dtype) for value in inputs))))
+    if len(results) != len(names):
+        raise LabError(
+            f"The module returns {len(results)} tensors, and the model has {len(names)} outputs. "
+            "Wrap the module so that it returns the same ones, in the same order."
+        )
+    return dict(zip(names, results, strict=True))
+
+
+def _flattened(result: Any) -> Iterator[Tensor]:
+    if isinstance(result, Tensor):
+        yield result
+    elif isinstance(result, Mapping | tuple | list):
+        for part in result.values() if isinstance(result, Mapping) else result:
+            yield from _flattened(part)
+
+
+def _exports(module: nn.Module, inputs: list[Array], graph: Graph) -> Iterator[Graph]:
+    """Unfolded, by the quick exporter and then by the one that knows more ops."""
+    example = tuple(carried(value, torch.float32) for value in inputs)
+    names = {"input_names": graph.inputs, "output_names": tuple(f"{n}'" for n in graph.outputs)}
+    single = evaluation_copy(module).float()
+    for exporter in ("torchscript", "dynamo"):
+        try:
+            yield read_graph(export_bytes(single, example, exporter=exporter, fold=False, **names))
+        except LabError:
+            continue
+
+
+def _agree(found: Array | None, expected: Array) -> bool:
+    if found is None or found.shape != expected.shape:
+        return False
+    return rms(gap(found, expected)) <= _FAITHFUL * rms(np.nan_to_num(expected, posinf=0, neginf=0))

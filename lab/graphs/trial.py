@@ -1,0 +1,348 @@
+"""One model on one set of inputs: the verdict on its outputs, and the node that is to blame."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from lab.errors import LabError
+from lab.graphs.budgets import GraphReference, Piece
+from lab.graphs.clamps import Clamp, clamp_note, find_clamps, harmless, with_clamps
+from lab.graphs.findings import Finding, examine, gap, rms
+from lab.graphs.graph import Array, Graph
+from lab.graphs.inputs import Feeds
+from lab.graphs.interpreter import carried
+from lab.graphs.loading import read_graph
+from lab.graphs.matching import match
+from lab.graphs.quantisers import is_quantised
+from lab.graphs.ranking import outputs_with
+from lab.graphs.regions import Alignment, principal
+from lab.graphs.runs import (
+    Run,
+    arithmetic_of,
+    arrays,
+    emulate_graph,
+    meaning,
+    observe,
+    until_failure,
+)
+from lab.graphs.session import RefusalError, Session, optimised
+from lab.graphs.standards import Standard, overridden, standard_for
+from lab.progress import Progress
+from lab.requests import Arithmetic
+from lab.results import Cause, Outcome, Verdict
+from lab.verdict import Reference, judge
+
+_OVERFLOWS_TRIED = 16  # each costs a run of the reference
+_NOTICEABLE = 1e-3  # a change in the outputs, as a share of their RMS
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """A candidate's outcome, with the findings behind it if its nodes were examined."""
+
+    outcome: Outcome
+    findings: tuple[Finding, ...] = ()
+
+
+class Trial:
+    """Candidates of one trial share its reference and budgets."""
+
+    def __init__(
+        self, graph: Graph, feeds: Feeds, reference: Graph | nn.Module | None, seed: int
+    ) -> None:
+        self.graph, self.feeds, self.seed = overridden(graph, feeds), feeds, seed
+        self._reference = reference
+        self._budgets: dict[tuple[Graph, Arithmetic], Reference] = {}
+
+    def native(self, label: str, progress: Progress, *, always_inside: bool = True) -> Diagnosis:
+        """ONNX Runtime as deployed. Its nodes are seen in a second session, unoptimised."""
+        progress(0, f"Running {label}")
+        try:
+            deployed = arrays(Session(self.graph.model).run(self.feeds))
+        except RefusalError as refusal:
+            return self._refused(refusal, label, progress)
+        progress(0.1, "Drawing the outputs' budget")
+        judging = partial(self._judge, deployed, self.arithmetic, label, "native")
+        whole = judging(thorough=False)
+        if whole.verdict is Verdict.ROUNDING and not always_inside:
+            return Diagnosis(whole)
+        try:
+            observed = observe(self.graph, self.feeds)
+        except RefusalError as refusal:
+            return Diagnosis(_noted(judging(), f"Its nodes could not be seen: {refusal.reason}."))
+        diagnosis = self._inside(whole, judging, observed, progress.part(0.6, 0.9))
+        return self._with_optimiser(diagnosis, deployed, observed, progress.part(0.9, 1))
+
+    def emulated(self, arithmetic: Arithmetic, progress: Progress) -> Diagnosis:
+        progress(0, f"Emulating {arithmetic.name}")
+        run = emulate_graph(self.graph, self.feeds, arithmetic, self.seed)
+        label = f"emulated {arithmetic.name}"
+        judging = partial(self._judge, run.values, arithmetic, label, "emulated")
+        return self._inside(judging(thorough=False), judging, run, progress.part(0.6, 1))
+
+    @cached_property
+    def standard(self) -> Standard:
+        """The reference, with those of the candidate's clamped constants that do no harm."""
+        plain = standard_for(self.graph, self.feeds, self._reference)
+        graph = plain.run.graph
+        clamps = find_clamps(self.graph, graph)
+        if not clamps:
+            return plain
+        clamped = with_clamps(graph, clamps)
+        budget = self._budget(clamped, plain, arithmetic_of({"fp16"}))
+
+        def moves(some: list[Clamp]) -> bool:
+            """Whether it matters that these are clamped, with all the others clamped."""
+            others = [clamp for clamp in clamps if not any(clamp is one for one in some)]
+            return not _covers(
+                budget, Piece.whole(with_clamps(graph, others), plain.feeds, plain.outputs)()
+            )
+
+        kept = harmless(clamps, moves)
+        if not kept:
+            return plain
+        run = meaning(
+            clamped if len(kept) == len(clamps) else with_clamps(graph, kept), plain.feeds
+        )
+        return replace(plain, run=run, notes=(*plain.notes, clamp_note(kept)))
+
+    @cached_property
+    def arithmetic(self) -> Arithmetic:
+        """The coarsest that either file declares."""
+        graphs = (self.graph, self.standard.run.graph)
+        return arithmetic_of(*(graph.formats(graph.nodes) for graph in graphs))
+
+    @cached_property
+    def _own_meaning(self) -> Standard:
+        is_alone = self.standard.run.graph is self.graph
+        return self.standard if is_alone else standard_for(self.graph, self.feeds, None)
+
+    def _budget(self, graph: Graph, standard: Standard, arithmetic: Arithmetic) -> Reference:
+        if (graph, arithmetic) not in self._budgets:
+            piece = Piece.whole(graph, standard.feeds, standard.outputs)
+            self._budgets[graph, arithmetic] = (
+                GraphReference(piece, arithmetic, self.seed, faces_float=graph is not self.graph)
+                if standard.program is None
+                else Reference(standard.program, arithmetic, self.seed)
+            )
+        return self._budgets[graph, arithmetic]
+
+    def _output_budget(self, arithmetic: Arithmetic) -> Reference:
+        """A quantised file is judged against its own meaning, as it declares its quantisers."""
+        is_declared = is_quantised(self.graph) and self.standard.program is None
+        standard = self._own_meaning if is_declared else self.standard
+        return self._budget(standard.run.graph, standard, arithmetic)
+
+    def _judge(
+        self,
+        values: Mapping[str, Array],
+        arithmetic: Arithmetic,
+        label: str,
+        execution: Literal["native", "emulated"],
+        thorough: bool = True,
+    ) -> Outcome:
+        standard, budget = self.standard, self._output_budget(arithmetic)
+        if isinstance(budget, GraphReference):
+            budget.is_thorough = thorough
+        actual = _tensors({name: values[name] for name in standard.outputs if name in values})
+        plain = _tensors(
+            {name: standard.run.values[ours] for name, ours in standard.outputs.items()}
+        )
+        has_quantiser = is_quantised(self.graph) and standard.run.graph is not self.graph
+        has_quantiser &= all(plain[name].shape == actual[name].shape for name in actual)
+        outcome = judge(
+            actual,
+            budget,
+            label=label,
+            execution=execution,
+            plain=plain if has_quantiser else None,
+            explain=thorough,
+        )
+        return _noted(outcome, *standard.notes)
+
+    def _align(self, run: Run, standard: Standard) -> Alignment:
+        if run.graph is standard.run.graph:
+            return Alignment(run, standard.run, {name: name for name in run.values})
+        return Alignment(run, standard.run, match(run, standard.run.graph, standard.ports))
+
+    def _inside(
+        self, whole: Outcome, thoroughly: Callable[[], Outcome], run: Run, progress: Progress
+    ) -> Diagnosis:
+        """Runs of the whole graph are dear, so it is only judged again if no node is to blame."""
+        progress(0, "Matching nodes")
+        findings = examine(self._align(run, self.standard), self.seed, progress)
+        if whole.verdict is not Verdict.ROUNDING and not any(f.is_flagged for f in findings):
+            whole = thoroughly()
+        whole = _noted(whole, *(finding.note for finding in findings if finding.note))
+        budget = self._output_budget(run.emulated or self.arithmetic)
+        overflows = [index for index, finding in enumerate(findings) if finding.overflows]
+        for rank, index in enumerate(overflows):
+            if findings[index].is_flagged:
+                finding = findings[index]
+                matters = rank < _OVERFLOWS_TRIED and self._moves_output(finding, budget)
+                if matters and whole.verdict is not Verdict.ROUNDING:
+                    continue
+                findings[index] = finding.excused(finding.causes[0].text)
+                if rank < _OVERFLOWS_TRIED:
+                    whole = _with_overflow(whole, finding, matters)
+        return Diagnosis(_blamed(whole, findings), tuple(findings))
+
+    def _moves_output(self, finding: Finding, budget: Reference) -> bool:
+        """Whether a node's NaNs and infinities, put into the reference, change its outputs."""
+        seen = carried(finding.region.actual, torch.float64)
+        change = {finding.region.reference_tensor: partial(torch.where, ~seen.isfinite(), seen)}
+        try:
+            moved = outputs_with(self.standard.run, change, torch.float64)
+        except LabError:
+            return True
+        return not _covers(
+            budget, {name: moved[ours] for name, ours in self.standard.outputs.items()}
+        )
+
+    def _with_optimiser(
+        self, diagnosis: Diagnosis, deployed: dict[str, Array], observed: Run, progress: Progress
+    ) -> Diagnosis:
+        """Look inside the optimised graph too, if the nodes as written do not tell the story."""
+        outcome, budget = diagnosis.outcome, self._output_budget(self.arithmetic)
+        unoptimised = {name: observed.values[name] for name in deployed}
+        change = _change(deployed, unoptimised)
+        is_spoilt = outcome.verdict is not Verdict.ROUNDING and _covers(
+            budget, _tensors(unoptimised)
+        )
+        is_spoilt = is_spoilt and not _covers(budget, _tensors(deployed))
+        is_requantised = change > _NOTICEABLE and is_quantised(self.graph)
+        if not (is_spoilt or is_requantised):
+            return diagnosis
+        outcome = _noted(
+            outcome,
+            "Observing changes the result: with the runtime's optimisations off, as the nodes were "
+            f"seen, the output moves by {100 * change:.3g}%. The verdict is on the session as deployed.",
+        )
+        if outcome.culprit is not None:
+            return replace(diagnosis, outcome=outcome)
+        cause = Cause(
+            name="optimisation", text="it comes from one of ONNX Runtime's graph optimisations"
+        )
+        flagged = next((f for f in self._optimised_findings(progress) if f.is_flagged), None)
+        if flagged is None:
+            causes = (cause,) if is_spoilt else outcome.causes
+            return replace(diagnosis, outcome=outcome.model_copy(update={"causes": causes}))
+        return _fused(replace(diagnosis, outcome=outcome), flagged, cause)
+
+    def _optimised_findings(self, progress: Progress) -> list[Finding]:
+        """The tensors of the optimised graph can all be exposed, as no fusion is left to undo."""
+        try:
+            run = observe(
+                overridden(read_graph(optimised(self.graph.model)), self.feeds), self.feeds
+            )
+            findings = examine(self._align(run, self._own_meaning), self.seed, progress)
+        except LabError:
+            return []
+        return [finding for finding in findings if not finding.overflows]
+
+    def _refused(self, refusal: RefusalError, label: str, progress: Progress) -> Diagnosis:
+        outcome = Outcome(
+            label=label,
+            execution="native",
+            status="failed",
+            verdict=Verdict.MISMATCH,
+            reason=f"it refuses the model{f' at {refusal.node}' if refusal.node else ''} ({refusal.reason})",
+            culprit=refusal.node,
+        )
+        if self._reference is None:
+            return Diagnosis(outcome)
+        try:
+            standard = self.standard
+        except LabError:
+            return Diagnosis(outcome)
+        # The node that fails is often only the first to notice, so follow the graph up to it.
+        findings = examine(
+            self._align(until_failure(self.graph, self.feeds), standard), self.seed, progress
+        )
+        return Diagnosis(_blamed(outcome, findings), tuple(findings))
+
+
+def _tensors(values: Mapping[str, Array]) -> dict[str, Tensor]:
+    return {name: carried(value, torch.float64) for name, value in values.items()}
+
+
+def _covers(reference: Reference, values: Mapping[str, Tensor]) -> bool:
+    budgets = reference.budgets()
+    for name in values.keys() & budgets.keys():
+        actual, expected = values[name].numpy(), reference.expected[name].numpy()
+        if actual.shape != expected.shape:
+            return False
+        error = torch.from_numpy(gap(actual, expected))
+        if not (error.isfinite().all() and budgets[name].covers(error)):
+            return False
+    return True
+
+
+def _change(before: Mapping[str, Array], after: Mapping[str, Array]) -> float:
+    """The largest change in a tensor, as a share of its RMS."""
+    return max(
+        rms(gap(after[name], old)) / (rms(np.nan_to_num(old.astype(np.float64))) or 1)
+        if old.shape == after[name].shape
+        else np.inf
+        for name, old in before.items()
+    )
+
+
+def _noted(outcome: Outcome, *notes: str) -> Outcome:
+    return outcome.model_copy(update={"notes": tuple(dict.fromkeys((*outcome.notes, *notes)))})
+
+
+def _with_overflow(whole: Outcome, finding: Finding, matters: bool) -> Outcome:
+    cause = finding.causes[0]
+    if not matters:
+        return _noted(whole, f"In {finding.node.name}, {cause}. This does not move the output.")
+    if cause.name in (known.name for known in whole.causes[:1]) and "CPU" in whole.reason:
+        return whole
+    reason = f"{whole.reason}, but only since the CPU computes it in float32: in {finding.node.name}, {cause}"
+    whole = _noted(
+        whole, "To see what a 16-bit device would give, check it in an emulated arithmetic."
+    )
+    return whole.model_copy(update={"reason": reason, "causes": (cause,)})
+
+
+def _blamed(whole: Outcome, findings: list[Finding]) -> Outcome:
+    """The culprit is the first node whose own error is beyond its budget."""
+    culprit = next((finding for finding in findings if finding.is_flagged), None)
+    if culprit is None:
+        return whole
+    reason = whole.reason
+    if whole.verdict is not Verdict.MISMATCH:
+        own = f"is off by {100 * culprit.own:.3g}%" if np.isfinite(culprit.own) else "is wrong"
+        reason = f"one node's result {own}, more than rounding explains"
+        if not is_quantised(culprit.region.theirs.graph):
+            reason += ", although later layers hide it on these inputs"
+    return whole.model_copy(
+        update={
+            "verdict": Verdict.MISMATCH,
+            "reason": reason,
+            "culprit": culprit.node.name,
+            "causes": culprit.causes,
+        }
+    )
+
+
+def _fused(diagnosis: Diagnosis, flagged: Finding, cause: Cause) -> Diagnosis:
+    """Blame the nodes of the file that the optimiser turned into a wrong one."""
+    written = principal(flagged.region.ours)
+    cause = cause.model_copy(
+        update={"text": f"{cause.text}, which runs it as {flagged.node.proto.op_type}"}
+    )
+    saturation = [known for known in flagged.causes if known.name == "saturation"]
+    blamed = replace(flagged, node=written, causes=(*saturation, cause))
+    findings = [
+        replace(f, diff=blamed.diff, own=blamed.own, causes=blamed.causes)
+        if f.node.name == written.name
+        else f
+        for f in diagnosis.findings
+    ]
+    return Diagnosis(_blamed(diagnosis.outcome, [blamed]), tuple(findings))

@@ -1,0 +1,6 @@
+"""The ONNX export page."""
+
+from lab import ui
+from lab.requests import Export
+
+ui.page(Export)
