@@ -8,7 +8,7 @@ from typing import Any, Literal
 from lab.errors import LabError
 from lab.experiments.example_dumps import example_dumps
 from lab.files import Hints, trees
-from lab.files.layout import UNNAMED, Contents, listed, parse_dtype
+from lab.files.layout import UNNAMED, Contents, get_dtype, listed
 from lab.files.pairing import Pairing, pair_names
 from lab.files.reading import read_contents
 from lab.formats import Format, get_format
@@ -55,15 +55,15 @@ def diff(
     )
     if _is_path(actual) and _is_path(expected):
         return run(request.replace(actual=os.fspath(actual), expected=os.fspath(expected)))
-    return _compare(actual, expected, request, SILENT)
+    return _compare(actual, expected, request, SILENT, "actual")
 
 
 def run(request: Diff, progress: Progress = SILENT) -> Result:
     """Compare the request's files, or else its example."""
     sides = (request.actual, request.expected) if request.actual else example_dumps(request.example)
-    result = _compare(*sides, request, progress)
+    result = _compare(*sides, request, progress, "built-in example")
     example = "This is a built-in example, from a simulated device. Give two files of your own."
-    notes = result.notes if request.actual else (example, *result.notes)
+    notes = () if request.actual else (example,)
     return result.model_copy(update={"request": request.to_dict(), "notes": notes})
 
 
@@ -76,7 +76,7 @@ def _dtype_name(dtype: Any) -> str | None:
     return None if dtype is None else getattr(dtype, "__name__", str(dtype))
 
 
-def _compare(actual: Any, expected: Any, request: Diff, progress: Progress) -> Result:
+def _compare(actual: Any, expected: Any, request: Diff, progress: Progress, unnamed: str) -> Result:
     progress(0.0, "Reading")
     dtypes = request.dtype, request.expected_dtype or request.dtype
     sides = [
@@ -89,7 +89,7 @@ def _compare(actual: Any, expected: Any, request: Diff, progress: Progress) -> R
     _refuse_nothing(pairs, pairing)
     standard = _standard(request)
     judged = _judge_all(pairs, standard, progress)
-    label = Path(actual).resolve().name if _is_path(actual) else "actual"
+    label = Path(actual).absolute().name if _is_path(actual) else unnamed
     notes += _notes(judged, pairing, standard)
     outcome = _outcome(label, judged, pairing, request).model_copy(update={"notes": tuple(notes)})
     return Result.of(Diff.title, [outcome])
@@ -109,11 +109,11 @@ class _Side:
 
     def format(self, name: str) -> tuple[Format, ...]:
         """Text has no dtype. Its numbers are taken to have been fp32, unless one is given."""
-        stored = stored_format(self.tensors[name])
+        stored = stored_format(self.tensors[name].dtype)
         if name not in self.contents.text:
             return stored
         if self.hints.dtype:
-            return stored_format(parse_dtype(self.hints.dtype)[0].type(0))
+            return stored_format(get_dtype(self.hints.dtype))
         return (get_format("fp32"),) if stored else ()
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from lab.files.layout import DTYPES
+from lab.files.layout import get_dtype
 from lab.requests.diff import Example
 
 Dump = dict[str, NDArray[Any]]
@@ -36,7 +36,7 @@ def _network(dtype: str, gain: float, *, repeat_edges: bool = False) -> Dump:
         padded = np.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)], mode)
         windows = sliding_window_view(padded, (3, 3), axis=(2, 3))
         with np.errstate(over="ignore"):
-            y = np.einsum("nchwij,ocij->nohw", windows, weight).astype(DTYPES[dtype])
+            y = np.einsum("nchwij,ocij->nohw", windows, weight).astype(get_dtype(dtype))
         dump[f"conv{layer}"] = y
         x = np.maximum(y.astype(np.float64), 0)
     return dump

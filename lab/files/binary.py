@@ -6,7 +6,7 @@ from typing import Any
 
 from lab.errors import LabError
 from lab.files import layout, limits
-from lab.files.layout import DTYPES, UNNAMED, Contents, Hints
+from lab.files.layout import UNNAMED, Contents, Hints
 
 _SAFETENSORS_TYPES = {
     **{f"F{bits}": f"fp{bits}" for bits in (16, 32, 64)},
@@ -32,7 +32,7 @@ def read_safetensors(path: Path, hints: Hints) -> Contents:
         layout.check_length(sum(span.stop - span.start for span in spans.values()), size, "It")
         data = layout.file_bytes(path)[8 + length :]
         for name, entry in entries.items():
-            dtype = DTYPES[_SAFETENSORS_TYPES[entry["dtype"]]]
+            dtype = layout.get_dtype(_SAFETENSORS_TYPES[entry["dtype"]])
             contents.add(name, layout.decode(data[spans[name]], dtype).reshape(entry["shape"]))
     return contents
 
@@ -40,7 +40,7 @@ def read_safetensors(path: Path, hints: Hints) -> Contents:
 def _span(name: str, entry: dict[str, Any], size: int) -> slice:
     if entry["dtype"] not in _SAFETENSORS_TYPES:
         raise LabError(f"{name!r} has the unknown dtype {entry['dtype']!r}. Save it as floats.")
-    itemsize = DTYPES[_SAFETENSORS_TYPES[entry["dtype"]]].itemsize
+    itemsize = layout.get_dtype(_SAFETENSORS_TYPES[entry["dtype"]]).itemsize
     count = layout.check_shape(entry["shape"], repr(name))
     start, stop = entry["data_offsets"]
     layout.check_length(count * itemsize, min(stop, size) - max(start, 0), repr(name))
@@ -68,7 +68,7 @@ def read_raw(path: Path, hints: Hints) -> Contents:
     """Elements in C order with no header. With no shape they are a vector."""
     if not hints.dtype:
         raise LabError("A raw file does not say what it holds. Give its dtype and shape.")
-    dtype, big_endian = layout.parse_dtype(hints.dtype)
+    dtype, big_endian = layout.get_dtype(hints.dtype), hints.dtype.lstrip().startswith(">")
     size = path.stat().st_size
     shape = layout.fit_shape(hints.shape, size // dtype.itemsize)
     if (needed := layout.check_shape(shape, "It") * dtype.itemsize) != size:

@@ -1,13 +1,14 @@
 """What the readers share: dtypes, and checks on a header before its data is touched."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -21,23 +22,16 @@ DType = np.dtype[Any]
 _MOST_AXES = 32
 _MAP_FROM = 1 << 24  # bytes; a small file is copied, so that it may change afterwards
 
-_FLOATS = {
-    "fp64": np.float64,
-    "fp32": np.float32,
-    "fp16": np.float16,
-    "bf16": ml_dtypes.bfloat16,
-    "e4m3": ml_dtypes.float8_e4m3fn,
-    "e5m2": ml_dtypes.float8_e5m2,
-    "e4m3fnuz": ml_dtypes.float8_e4m3fnuz,
-    "e5m2fnuz": ml_dtypes.float8_e5m2fnuz,
-    "e8m0": ml_dtypes.float8_e8m0fnu,
+_WHOLE = [f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("", "u")]
+DTYPES = {
+    **{f"fp{bits}": f"float{bits}" for bits in (64, 32, 16)},
+    "bf16": "bfloat16",
+    "e4m3": "float8_e4m3fn",
+    **{name: f"float8_{name}" for name in ("e5m2", "e4m3fnuz", "e5m2fnuz")},
+    "e8m0": "float8_e8m0fnu",
+    **{name: name for name in (*_WHOLE, "bool")},
 }
-_WHOLE = [f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("", "u")] + ["bool"]
-DTYPES: dict[str, DType] = {
-    **{name: np.dtype(kind) for name, kind in _FLOATS.items()},
-    **{name: np.dtype(name) for name in _WHOLE},
-}
-"""What a file's elements can be said to be. NumPy's and torch's names are accepted too."""
+"""What a file's elements can be said to be, with the name that NumPy and torch give each."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,14 +64,15 @@ UNNAMED = ""
 """The name of the only tensor in a file that stores no names."""
 
 
-def parse_dtype(name: str) -> tuple[DType, bool]:
-    """The dtype, and whether it is big-endian, for a name such as `bf16`, `float32` or `>fp32`."""
-    known = DTYPES | {dtype.name: dtype for dtype in DTYPES.values()}
-    known |= {d.str[1:]: d for d in DTYPES.values() if d.type.__module__ == "numpy"}
+def get_dtype(name: str) -> DType:
+    """The dtype for a name such as `bf16`, `float32`, `torch.float16` or `<f4`."""
     bare = name.strip().lower().lstrip("<>").removeprefix("torch.")
-    if bare not in known:
+    if code := re.fullmatch(r"([fiu])([1248])", bare):
+        bare = {"f": "float", "i": "int", "u": "uint"}[code[1]] + str(8 * int(code[2]))
+    if (full := DTYPES.get(bare, bare)) not in DTYPES.values():
         raise LabError(f"dtype: {name!r} is unknown. {suggestion(bare, DTYPES)}")
-    return known[bare], name.strip().startswith(">")
+    # ml_dtypes is slow to import, and most files do without it.
+    return np.dtype(getattr(np if hasattr(np, full) else import_module("ml_dtypes"), full))
 
 
 def check_shape(shape: Sequence[int], what: str) -> int:

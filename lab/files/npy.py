@@ -13,7 +13,7 @@ import numpy as np
 from lab.errors import LabError
 from lab.files import layout
 from lab.files.archives import ZIP_MAGIC, open_archive
-from lab.files.layout import DTYPES, UNNAMED, Array, Contents, DType, Hints
+from lab.files.layout import UNNAMED, Array, Contents, DType, Hints
 
 NPY_MAGIC = b"\x93NUMPY"
 _LONGEST_HEADER = 10_000
@@ -89,13 +89,14 @@ def _dtype(descr: object, hints: Hints, what: str) -> DType:
         raise LabError(f"{what} holds records, not numbers. Save each field as its own array.")
     code = descr.lstrip("<>|=")
     if code == "V1":
-        if hints.dtype and (given := layout.parse_dtype(hints.dtype)[0]).itemsize == 1:
+        if hints.dtype and (given := layout.get_dtype(hints.dtype)).itemsize == 1:
             return given
         raise LabError(
             f"{what} holds one-byte values whose format NumPy did not record. "
             "Give its dtype: e4m3, e4m3fnuz or e5m2fnuz."
         )
     # What NumPy writes for ml_dtypes' types. Only bfloat16 has two bytes.
-    dtype = DTYPES["bf16"] if code == "V2" else DTYPES["e5m2"] if code == "f1" else np.dtype(code)
+    extra = {"V2": "bf16", "f1": "e5m2"}.get(code)
+    dtype = layout.get_dtype(extra) if extra else np.dtype(code)
     layout.check_real(dtype, what)
     return dtype

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from numbers import Number
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from lab.errors import LabError, first_line
@@ -85,8 +84,7 @@ def _from_torch(tensor: Any, what: str) -> Array:
         limits.UNPACKED_BYTES.check(tensor.numel() * tensor.element_size(), what)
         tensor = tensor.to_dense()
     tensor = tensor.resolve_conj().resolve_neg()
-    # NumPy lacks bfloat16 and fp8, which ml_dtypes has under torch's names.
-    if extra := getattr(ml_dtypes, str(tensor.dtype).removeprefix("torch."), None):
+    if tensor.is_floating_point() and tensor.element_size() <= 2:  # NumPy lacks most of these
         bits = tensor.view(torch.int16 if tensor.element_size() == 2 else torch.uint8)
-        return np.asarray(bits.numpy()).view(extra)
+        return np.asarray(bits.numpy()).view(layout.get_dtype(str(tensor.dtype)))
     return np.asarray(tensor.numpy())

@@ -10,19 +10,8 @@ from lab.requests.arithmetic import Arithmetic
 from lab.requests.base import Preset, Request, setting
 from lab.requests.catalogue import ARITHMETICS, get_arithmetic
 
-SUFFIXES = (
-    ".npy",
-    ".npz",
-    ".safetensors",
-    ".pt",
-    ".pth",
-    ".pb",
-    ".bin",
-    ".raw",
-    ".csv",
-    ".tsv",
-    ".txt",
-)
+_BINARY = (".npy", ".npz", ".safetensors", ".pt", ".pth", ".pb", ".bin", ".raw")
+SUFFIXES = (*_BINARY, ".csv", ".tsv", ".txt", "/")  # the last stands for a folder
 _DTYPES = ("fp32", "fp16", "bf16", "fp64", "e4m3", "e5m2", "int8", "uint8", "int32", "int64")
 _RAW = "Raw and text files"
 
@@ -98,7 +87,7 @@ class Diff(Request):
     )
 
     example: Example = setting(
-        "padding", "Built-in dump", "What is compared when no file is given.", group="Example"
+        "padding", "Built-in dump", "What is compared when no file is given.", group="Without files"
     )
 
     @field_validator("arithmetic")

@@ -41,7 +41,8 @@ def compare_tensors(
 ) -> TensorDiff:
     """Metrics and a map of at most `cells` cells (0 for none), but no verdict.
 
-    Relative error is over |expected|, or over |actual| where zero is expected.
+    Relative error is over |expected|, or over |actual| where zero is expected. ULPs are those at
+    the expected value, or at the error if that is larger, so an expected zero gives no huge count.
     """
     known: dict[str, Any] = {"name": name, "role": role_of(name), "shape": actual.shape}
     if actual.shape != expected.shape:
@@ -160,7 +161,8 @@ def _scan(
         a, e, error = actual[i], expected[i], difference[i]
         if abs(a) <= _LARGEST and abs(e) <= _LARGEST:
             error = _clamp(error)
-            binade = np.int64(np.float64(e).view(np.int64) & _EXPONENT_BITS).view(np.float64)
+            size = np.float64(max(abs(e), abs(error)))
+            binade = np.int64(size.view(np.int64) & _EXPONENT_BITS).view(np.float64)
             ulps = _clamp(error / max(binade * epsilon, finest))
             measures[0, i], measures[2, i] = error, ulps
             measures[1, i] = _clamp(error / abs(e)) if e else np.sign(error)

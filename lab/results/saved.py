@@ -1,7 +1,9 @@
 """Saved runs: a zip archive of one JSON document, `.npy` arrays and attached files. No pickles."""
 
+import io
 import json
 import math
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
@@ -11,7 +13,7 @@ from pydantic import ValidationError
 
 from lab import __version__
 from lab.errors import LabError
-from lab.files import Hints, atomic_file
+from lab.files import Hints, atomic_write
 from lab.files.archives import ZIP_MAGIC, open_archive
 from lab.files.npy import read_member
 from lab.files.reading import AnyPath, reading
@@ -26,11 +28,18 @@ _DOCUMENT = "run.json"
 
 
 def save(result: Result, path: AnyPath) -> None:
-    """Write the result, wholly or not at all. Equal results give equal bytes."""
-    with atomic_file(path) as file, ZipFile(file, "w") as archive:
+    """Write the result, wholly or not at all."""
+    atomic_write(path, to_bytes(result))
+
+
+def to_bytes(result: Result) -> bytes:
+    """The content of a saved run. Equal results give equal bytes."""
+    file = io.BytesIO()
+    with ZipFile(file, "w") as archive:
         header = {"format": _FORMAT, "version": VERSION, "written_by": __version__}
         document = json.dumps({**header, "result": _encode(result, archive)}, allow_nan=False)
-        archive.writestr(_member(_DOCUMENT), document)
+        _add(archive, _DOCUMENT, document.encode())
+    return file.getvalue()
 
 
 def load(path: AnyPath) -> Result:
@@ -57,11 +66,11 @@ def is_saved_run(path: AnyPath) -> bool:
         return file.read(len(ZIP_MAGIC)) == ZIP_MAGIC
 
 
-def _member(name: str) -> ZipInfo:
+def _add(archive: ZipFile, name: str, data: bytes) -> str:
     member = ZipInfo(name)  # dated 1980, not now
-    member.compress_type = ZIP_DEFLATED
     member.external_attr = 0o644 << 16
-    return member
+    archive.writestr(member, data, ZIP_DEFLATED, compresslevel=1)
+    return name
 
 
 def _encode(value: Any, archive: ZipFile) -> Any:
@@ -73,14 +82,11 @@ def _encode(value: Any, archive: ZipFile) -> Any:
         case list() | tuple():
             return [_encode(item, archive) for item in value]
         case np.ndarray():
-            name = f"arrays/{len(archive.filelist)}.npy"
-            with archive.open(_member(name), "w", force_zip64=value.nbytes > 1 << 30) as file:
-                np.save(file, value, allow_pickle=False)
-            return {"$array": name}
+            file = io.BytesIO()
+            np.save(file, value, allow_pickle=False)
+            return {"$array": _add(archive, f"arrays/{len(archive.filelist)}.npy", file.getvalue())}
         case bytes():
-            name = f"files/{len(archive.filelist)}"
-            archive.writestr(_member(name), value, compresslevel=1)
-            return {"$bytes": name}
+            return {"$bytes": _add(archive, f"files/{len(archive.filelist)}", value)}
         case float() if not math.isfinite(value):
             return {"$float": spell(value)}
     return value
@@ -88,7 +94,7 @@ def _encode(value: Any, archive: ZipFile) -> Any:
 
 def _decode(tree: Any, archive: ZipFile) -> Any:
     # Cached, or a document could name one large member many times over.
-    readers = {
+    readers: dict[str, Callable[[str], Any]] = {
         "$array": cache(lambda name: read_member(archive, archive.getinfo(name), Hints())),
         "$bytes": cache(archive.read),
         "$float": float,
@@ -100,7 +106,7 @@ def _decode(tree: Any, archive: ZipFile) -> Any:
         if not isinstance(value, dict):
             return value
         if len(value) == 1 and (tag := next(iter(value))) in readers:
-            return readers[tag](value[tag])  # type: ignore[operator]
+            return readers[tag](value[tag])
         return {key.removeprefix("$"): decode(item) for key, item in value.items()}
 
     return decode(tree)

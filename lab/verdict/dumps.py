@@ -1,6 +1,7 @@
 """The verdict on two arrays when nothing is known of the function that made them."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -36,12 +37,12 @@ class Judged:
     causes: list[Cause] = field(default_factory=list)
 
 
-def stored_format(array: Array) -> tuple[Format, ...]:
-    """The format of the array's dtype, if its values are rounded at all."""
+def stored_format(dtype: np.dtype[Any]) -> tuple[Format, ...]:
+    """The format of a dtype, if it rounds at all."""
     try:
-        return (format_of(array.dtype),)
+        return (format_of(dtype),)
     except LabError:
-        return (FORMATS["fp64"],) if array.dtype.type is np.longdouble else ()
+        return (FORMATS["fp64"],) if dtype.type is np.longdouble else ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -45,7 +45,10 @@ def test_metrics_equal_their_definitions_across_chunks_and_layouts(shape):
     wide = actual.astype(float)
     error, norm, metrics = wide - expected, np.linalg.norm, diff.metrics
     assert metrics.max_error == np.abs(error).max() == abs(error[metrics.worst.index])
-    assert metrics.max_ulps == np.abs(error / FP16.spacing(expected)).max()
+    assert (
+        metrics.max_ulps
+        == np.abs(error / FP16.spacing(np.maximum(abs(expected), abs(error)))).max()
+    )
     assert metrics.rms_error == pytest.approx(np.sqrt(np.mean(error**2)), rel=1e-12)
     assert metrics.snr_db == pytest.approx(20 * math.log10(norm(expected) / norm(error)))
     cosine = np.sum(wide * expected) / norm(wide) / norm(expected)
