@@ -7,8 +7,9 @@ from typing import Any
 from lab import experiments
 from lab.errors import LabError
 from lab.files.requests import read_request
+from lab.jobs.sweep import run_sweep
 from lab.progress import SILENT, Progress
-from lab.requests import Request
+from lab.requests import Request, Sweep
 from lab.results import Result
 from lab.results.saved import is_saved_run, load
 
@@ -17,7 +18,39 @@ Runnable = Request | Result | Mapping[str, Any] | str | os.PathLike[str]
 
 def run(request: Runnable, progress: Progress = SILENT) -> Result:
     """Run a Request, a dict, or a TOML or JSON file; or run a Result or a saved run again."""
-    return experiments.run(as_request(request), progress)
+    chosen = as_request(request)
+    return (
+        run_sweep(chosen, progress)
+        if isinstance(chosen, Sweep)
+        else experiments.run(chosen, progress)
+    )
+
+
+def sweep(
+    request: Runnable,
+    *,
+    folder: str | os.PathLike[str] | None = None,
+    workers: int | None = None,
+    ray: str | None = None,
+    progress: Progress = SILENT,
+) -> Result:
+    """Run a sweep in `workers` local processes, or on the Ray cluster at the address `ray`.
+
+    Each finished cell is a saved run in `folder`, by default the user's cache. The same call
+    after an interruption runs only the cells that are missing.
+    """
+    return run_sweep(as_sweep(request), progress, folder=folder, workers=workers, ray=ray)
+
+
+def as_sweep(source: Runnable) -> Sweep:
+    """`as_request`, for a sweep."""
+    request = as_request(source)
+    if not isinstance(request, Sweep):
+        raise LabError(
+            f'kind: this is a {request.kind} request. A sweep has kind = "sweep", such a request '
+            "under [base], and the settings to vary under [axes]."
+        )
+    return request
 
 
 def as_request(source: Runnable) -> Request:

@@ -1,0 +1,120 @@
+"""Where cells run: in local processes or on a Ray cluster.
+
+Every cell gets one thread in both, since torch's sums depend on the number of threads.
+"""
+
+import logging
+import os
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from queue import LifoQueue
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+from lab.errors import LabError, UnavailableError, first_line
+from lab.files import limits
+from lab.jobs.sweep_cells import Finished, run_cell
+from lab.jobs.worker import Worker, WorkerError
+from lab.progress import Cancelled, Progress
+from lab.requests import Request
+
+_MOST_BY_DEFAULT = 8  # each worker holds its own copy of torch
+_MOST_IN_FLIGHT = 512
+
+
+class Pool(NamedTuple):
+    """`run` blocks, may be called from `width` threads at once, and calls `Progress` often."""
+
+    run: Callable[[Request, Progress], Finished]
+    width: int
+
+
+@contextmanager
+def local_pool(workers: int | None) -> Iterator[Pool]:
+    """Processes that start when they are first needed; by default, one for each core."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    width = workers or min(cores or 1, _MOST_BY_DEFAULT)
+    idle: LifoQueue[Worker] = LifoQueue()
+
+    def run(request: Request, progress: Progress) -> Finished:
+        worker = idle.get()
+        try:
+            return worker.call(run_cell, request.to_dict(), progress=progress)
+        finally:
+            idle.put(worker)
+
+    with ExitStack() as stack:
+        for _ in range(width):
+            idle.put(stack.enter_context(Worker(threads=1, patience=0.2)))
+        yield Pool(run, width)
+
+
+@contextmanager
+def ray_pool(address: str, workers: int | None) -> Iterator[Pool]:
+    """A cluster that is already running, with the lab installed on its nodes."""
+    variables = {f"{name}_NUM_THREADS": "1" for name in ("OMP", "MKL", "OPENBLAS", "NUMBA")}
+    variables |= {limit.variable: str(limit.value) for limit in limits.ALL}
+    with _connected(address) as ray:
+        task = ray.remote(num_cpus=1, max_retries=0, runtime_env={"env_vars": variables})(_attempt)
+
+        def run(request: Request, progress: Progress) -> Finished:
+            pending = task.remote(request.with_files(lambda p: str(Path(p).absolute())).to_dict())
+            try:
+                while not ray.wait([pending], timeout=0.2)[0]:
+                    progress(0.0, "Running")
+                outcome: Finished | LabError = ray.get(pending)
+            except Cancelled:
+                ray.cancel(pending, force=True)
+                raise
+            except ray.exceptions.RayError as error:
+                problem = first_line(getattr(error, "cause", None) or error)
+                raise WorkerError(f"The Ray worker died or failed: {problem}") from None
+            if isinstance(outcome, LabError):
+                raise outcome
+            return outcome
+
+        # Twice the cores, so that none waits for the driver.
+        cores = max(int(ray.cluster_resources().get("CPU", 0)), 1)
+        yield Pool(run, min(workers or 2 * cores, _MOST_IN_FLIGHT))
+
+
+def _attempt(fields: dict[str, Any]) -> Finished | LabError:
+    """Bad settings come back as a value, which Ray does not wrap in a traceback."""
+    try:
+        return run_cell(fields)
+    except LabError as error:
+        return error
+
+
+@contextmanager
+def _connected(address: str) -> Iterator[Any]:
+    try:
+        import ray
+    except ImportError:
+        raise UnavailableError("Ray is not installed. Install numerics-lab[cluster].") from None
+    if ray.is_initialized():  # the caller's connection, which is theirs to close
+        yield ray
+        return
+    try:
+        if address != "auto":
+            _knock(address)
+        ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise UnavailableError(
+            f"No Ray cluster answers at {address!r}: {first_line(error).rstrip('.')}. "
+            "Give the HOST:PORT that `ray start --head` printed."
+        ) from None
+    try:
+        yield ray
+    finally:
+        ray.shutdown()
+
+
+def _knock(address: str) -> None:
+    """Ray itself would go on trying for minutes."""
+    parts = urlsplit(address if "://" in address else f"//{address}")
+    if not parts.hostname or not parts.port:
+        raise ValueError("the address has no host and port")
+    socket.create_connection((parts.hostname, parts.port), timeout=5).close()
