@@ -1,0 +1,138 @@
+"""What a command prints. Results go to standard output; progress and errors do not."""
+
+import json
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.progress import Progress as Bar
+from rich.table import Table as Columns
+from rich.text import Text
+
+from lab import report
+from lab.errors import LabError
+from lab.progress import SILENT, Progress
+from lab.report.documents import suffix_of
+from lab.report.sections import findings
+from lab.report.tables import summary_table, tensor_table
+from lab.report.text import number
+from lab.results import Result, Table, Verdict
+
+STATUS = {Verdict.ROUNDING: 0, Verdict.MISMATCH: 1, Verdict.INCONCLUSIVE: 3}
+_COLOURS = {"rounding": "green", "mismatch": "red", "inconclusive": "yellow", "failed": "yellow"}
+_COLUMNS_LEFT_OUT = {"Run", "Cosine", "Time (ms)", "Note", "Answer", "Key", "Could hide"}
+_MOST_ROWS = 20
+
+
+def conclude(
+    work: Callable[[Progress], Sequence[Result]],
+    *,
+    as_json: bool,
+    reports: Sequence[Path],
+    save: Path | None = None,
+) -> int:
+    """Do the work, print and write its results, and give the exit status."""
+    for path in reports:
+        suffix_of(path)
+    for path in filter(None, [*reports, save]):  # before the work, so that none is lost
+        if not path.parent.is_dir() or path.is_dir():
+            raise LabError(f"Cannot write {path}. Choose a file name in a folder that exists.")
+    with _progress_bar() as progress, _output_to_stderr():
+        results = work(progress)
+    try:
+        if save:
+            results[0].save(save)
+        for path in reports:
+            report.write(results, path)
+    finally:
+        if as_json:
+            plain = [result.to_dict() for result in results]
+            print(json.dumps(plain if len(plain) > 1 else plain[0], indent=2, allow_nan=False))
+        else:
+            for result in results:
+                _show(result)
+    return STATUS[Verdict.worst(result.verdict for result in results)]
+
+
+@contextmanager
+def _progress_bar() -> Iterator[Progress]:
+    if not sys.stderr.isatty():
+        yield SILENT
+        return
+    label = TextColumn("{task.description}", markup=False)
+    columns = BarColumn(), TaskProgressColumn(), TimeElapsedColumn(), label
+    with Bar(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task("Starting", total=1)
+        yield Progress(
+            lambda done, text, _: bar.update(task, completed=done, description=inert(text))
+        )
+
+
+@contextmanager
+def _output_to_stderr() -> Iterator[None]:
+    """Libraries print, some of them from C, and that must not spoil the JSON."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
+def inert(text: str) -> str:
+    """Names come from files, and must not send a terminal its control codes."""
+    text = re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda code: repr(code[0])[1:-1], text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def _show(result: Result) -> None:
+    console = Console(highlight=False, width=None if sys.stdout.isatty() else 200)
+    word, colon, rest = inert(result.answer).partition(":")
+    console.print(
+        Text.assemble((word, f"bold {_COLOURS[result.verdict]}"), colon, rest), soft_wrap=True
+    )
+    one = len(result.candidates) == 1 and result.candidates[0].tensors
+    if table := tensor_table(result) if one else summary_table(result):
+        console.print()
+        console.print(_columns(table, leave_out={"Candidate"} if one else set()))
+        console.print()
+    for outcome in result.candidates:
+        for label, text in findings(outcome):
+            if label == "Note" or (outcome.verdict is not Verdict.ROUNDING and label != "Why"):
+                whose = f"{outcome.label}: " if len(result.candidates) > 1 else ""
+                console.print(Text(inert(f"{whose}{label}: {text}"), "dim"), soft_wrap=True)
+    for note in result.notes:
+        console.print(Text(inert(f"Note: {note}"), "dim"), soft_wrap=True)
+
+
+def _columns(table: Table, leave_out: set[str]) -> Columns:
+    """The rows that fail come first when not all fit. A report has every row and column."""
+    rows = list(table.rows)
+    if len(rows) > _MOST_ROWS and "Verdict" in table.columns:
+        rows.sort(key=lambda row: row[table.columns.index("Verdict")] in ("rounding", None))
+    kept = [
+        position
+        for position, name in enumerate(table.columns)
+        if name not in _COLUMNS_LEFT_OUT | leave_out
+        and (name not in ("NaN", "Inf", "Flips") or any(row[position] for row in rows))
+    ]
+    more = f"and {len(rows) - _MOST_ROWS:,} more rows" if len(rows) > _MOST_ROWS else None
+    drawn = Columns(box=box.SIMPLE_HEAD, caption=more, caption_justify="left", show_edge=False)
+    for position in kept:
+        is_text = any(isinstance(row[position], str) for row in rows)
+        title = Text(inert(table.columns[position]))
+        drawn.add_column(title, justify="left" if is_text else "right", overflow="fold")
+    for row in rows[:_MOST_ROWS]:
+        texts = [inert(number(row[position])) for position in kept]
+        drawn.add_row(*(Text(text, _COLOURS.get(text, "")) for text in texts))
+    return drawn
