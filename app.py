@@ -2,7 +2,6 @@
 
 import streamlit as st
 
-from lab.report.markup import stylesheet
 from lab.ui.site import PAGES, SAVED_RUN
 
 
@@ -10,7 +9,6 @@ def main() -> None:
     """Show the page that the address names."""
     # A Material icon here would be fetched from the internet.
     st.set_page_config(page_icon="🔬", layout="wide", initial_sidebar_state=290)
-    st.html(stylesheet())
     home = st.Page("pages/home.py", title="Numerics Lab", default=True)
     others = [
         st.Page(page.script, title=page.title, help=page.question)

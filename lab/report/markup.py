@@ -35,11 +35,6 @@ def templates() -> jinja2.Environment:
     return environment
 
 
-def stylesheet() -> str:
-    """The element that styles the other pieces."""
-    return f"<style>{templates().get_template('parts.css').render()}</style>"
-
-
 def answer(result: Result) -> str:
     """The sentence, marked with its verdict."""
     return _part("answer", result)
@@ -61,8 +56,9 @@ def help_line(text: str) -> str:
 
 
 def stacked(*pieces: str) -> str:
-    """Pieces one above the other."""
-    return f'<div class="lab-stack">{"".join(pieces)}</div>'
+    """Pieces one above the other, and the styles of all pieces on their page."""
+    styles = templates().get_template("parts.css").render()
+    return f'<div class="lab-stack"><style>{styles}</style>{"".join(pieces)}</div>'
 
 
 def _palette(result: Result) -> dict[str, str]:

@@ -21,7 +21,7 @@ def summary_html(result: Result) -> str:
     if result.candidates or result.notes:
         body = markup.causes_and_notes(result)
         pieces.append(f"<details><summary>Causes and notes</summary>{body}</details>")
-    return markup.stylesheet() + markup.stacked(*pieces)
+    return markup.stacked(*pieces)
 
 
 def display(result: Result) -> None:

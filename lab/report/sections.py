@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from lab.report.heatmaps import mapped_tensors
 from lab.report.text import number, sentence
 from lab.requests import EVIDENCE
-from lab.results import Exhibit, Outcome, Result, Role, TensorDiff, Verdict
+from lab.results import Exhibit, Outcome, Result, Role, Table, TensorDiff, Verdict
 
 _ROLES: dict[Role, str] = {
     "output": "Outputs",
@@ -52,7 +52,8 @@ def sections(result: Result) -> list[Section]:
         groups.setdefault(exhibit.section or exhibit.title, []).append(exhibit)
     exhibits: list[Section] = [Exhibits(title, group) for title, group in groups.items()]
     roles = {tensor.role for each in mapped.values() for tensor in each.values()}
-    heatmaps_lead = roles and "node" not in roles and len(tensors) >= len(exhibits)
+    charts = sum(not isinstance(exhibit, Table) for exhibit in result.exhibits)
+    heatmaps_lead = roles and "node" not in roles and charts <= len(tensors)
     return tensors + exhibits if heatmaps_lead else exhibits + tensors
 
 

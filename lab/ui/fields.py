@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from lab.requests import Settings
 
 
-@dataclass(frozen=True, slots=True)
+@dataclasses.dataclass(frozen=True, slots=True)
 class Field:
     """One setting. That of a nested `Settings` has a dotted path."""
 
@@ -21,10 +21,11 @@ class Field:
     help: str
     group: str
     types: frozenset[Any]  # what the value, or each of several, may be besides an option
-    options: Mapping[str, Any]  # by their text
-    optional: bool
-    several: bool
-    suffixes: tuple[str, ...]  # not empty for a file
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # by their text
+    optional: bool = False
+    several: bool = False
+    suffixes: tuple[str, ...] = ()  # not empty for a file
+    switches: type[Settings] | None = None  # for nested settings that may be None: on or off
 
     def to_text(self, value: Any) -> str:
         """A JSON value as an address holds it: `2`, `bf16,fp16`, and JSON where that is unclear."""
@@ -66,23 +67,38 @@ def to_texts(settings: Settings) -> dict[str, str]:
     texts = {}
     for path, field in fields_of(type(settings)).items():
         holder, name = _holder(values, path)
-        texts[path] = field.to_text(holder[name])
+        texts[path] = field.to_text(holder[name] is not None if field.switches else holder[name])
+        if field.switches:
+            holder[name] = holder[name] or field.switches().model_dump(mode="json")
     return texts
 
 
 def to_values(cls: type[Settings], texts: Mapping[str, str]) -> dict[str, Any]:
-    """What to construct the class from. A field that has no text keeps its default."""
-    values, fields = cls().model_dump(mode="json"), fields_of(cls)
-    for path, text in changed(cls, texts).items():
-        holder, name = _holder(values, path)
-        holder[name] = fields[path].to_value(text)
+    """What to construct the class from, given the text of every field."""
+    values: dict[str, Any] = {}
+    for path, field in fields_of(cls).items():
+        if is_switched_on(path, texts):
+            holder, name = _holder(values, path)
+            value = field.to_value(texts[path])
+            if field.switches and isinstance(value, bool):
+                value = {} if value else None
+            holder[name] = value
     return values
 
 
+def is_switched_on(path: str, texts: Mapping[str, str]) -> bool:
+    """False for a field inside nested settings that are off."""
+    return texts.get(path.rpartition(".")[0], "true") == "true"
+
+
 def changed(cls: type[Settings], texts: Mapping[str, str]) -> dict[str, str]:
-    """The texts that are not the default's."""
+    """The texts that are not the default's, but for those that are switched off."""
     defaults = to_texts(cls())
-    return {path: text for path, text in texts.items() if text != defaults[path]}
+    return {
+        path: text
+        for path, text in texts.items()
+        if text != defaults[path] and is_switched_on(path, texts)
+    }
 
 
 def _walk(cls: type[Settings], prefix: str, outer_group: str) -> Iterator[Field]:
@@ -90,18 +106,23 @@ def _walk(cls: type[Settings], prefix: str, outer_group: str) -> Iterator[Field]
     for name, info in cls.model_fields.items():
         hints: dict[str, Any] = info.json_schema_extra or {}  # type: ignore[assignment]
         title, group = info.title or name, outer_group or hints.get("group", "")
-        if isinstance(info.annotation, type) and issubclass(info.annotation, Settings):
-            yield from _walk(info.annotation, f"{prefix}{name}.", group or title)
-            continue
+        path, about = prefix + name, info.description or ""
         members = list(_members(info.annotation))
+        nested, *others = (member for member in members if member is not NoneType)
+        if not others and isinstance(nested, type) and issubclass(nested, Settings):
+            group = group or title
+            if NoneType in members:
+                yield Field(path, title, about, group, frozenset({bool}), switches=nested)
+            yield from _walk(nested, f"{path}.", group)
+            continue
         lists = [member for member in members if get_origin(member) in (tuple, list)]
         items = [item for each in lists for arg in get_args(each) for item in _members(arg)]
         kinds = [kind for kind in items or members if kind not in (NoneType, ...)]
         literals = [v for kind in kinds if get_origin(kind) is Literal for v in get_args(kind)]
         yield Field(
-            path=prefix + name,
+            path=path,
             title=title,
-            help=info.description or "",
+            help=about,
             group=group,
             types=frozenset(kind for kind in kinds if get_origin(kind) is not Literal),
             options={_text(value): value for value in (*literals, *hints.get("options", ()))},
@@ -125,7 +146,7 @@ def _members(annotation: Any) -> Iterator[Any]:
 def _holder(values: dict[str, Any], path: str) -> tuple[dict[str, Any], str]:
     *outer, name = path.split(".")
     for step in outer:
-        values = values[step]
+        values = values.setdefault(step, {})
     return values, name
 
 

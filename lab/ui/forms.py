@@ -11,7 +11,7 @@ from lab.report.text import markdown_literal
 from lab.requests import Arithmetic, Request
 from lab.requests.base import suggestion
 from lab.ui import uploads
-from lab.ui.fields import Field, changed, fields_of, to_texts, to_values
+from lab.ui.fields import Field, changed, fields_of, is_switched_on, to_texts, to_values
 from lab.ui.notices import show_help
 from lab.ui.own_arithmetic import describe_arithmetic
 from lab.ui.widgets import widget
@@ -50,7 +50,9 @@ class _Form(Generic[_R]):
         self.preset = self.given.pop(_PRESET, "")
         start = cls(**cls.presets[self.preset].fields) if self.preset in cls.presets else cls()
         known = {path: text for path, text in self.given.items() if path in self.fields}
-        self.texts = to_texts(start) | known
+        outer = (self.fields.get(path.rpartition(".")[0]) for path in known)
+        implied = {switch.path: "true" for switch in outer if switch}
+        self.texts = to_texts(start) | implied | known
         keys = {f.path: self._upload_key(f) for f in self.fields.values() if f.suffixes}
         self.files = {
             path: file for path, key in keys.items() if (file := st.session_state.get(key))
@@ -100,7 +102,8 @@ class _Form(Generic[_R]):
         for path, field in self.fields.items():
             head = path.partition(".")[0]
             applies = request.applies(head) and request.applies(path)
-            if head not in self.skip and (applies or path in also):
+            shown = (applies or path in also) and is_switched_on(path, self.texts)
+            if shown and head not in self.skip:
                 groups.setdefault(field.group, []).append(field)
         for group in sorted(groups, key=lambda group: self._generality(groups[group])):
             fields = groups[group]

@@ -6,8 +6,8 @@ from typing import Any
 
 import streamlit as st
 
-from lab.requests import ARITHMETICS, Arithmetic, MatrixUnit, Settings
-from lab.ui.fields import Field, fields_of, to_texts
+from lab.requests import ARITHMETICS, Arithmetic
+from lab.ui.fields import Field, fields_of, is_switched_on, to_texts, to_values
 from lab.ui.notices import plain_errors, show_help
 from lab.ui.widgets import graded, widget
 
@@ -38,22 +38,15 @@ def _dialog(use: Callable[[Arithmetic], None]) -> None:
     names = list(ARITHMETICS)
     base = ARITHMETICS[st.selectbox("Start from", names, names.index("bf16"), graded)]
     show_help(base.about)
-    fields = _edit(base.replace(name=f"my-{base.name}"), base.name)
-    about = fields_of(Arithmetic)["unit"].help
-    has_unit = st.checkbox("Matrix unit", base.unit is not None, f"own unit {base.name}", about)
-    fields["unit"] = _edit(base.unit or MatrixUnit(), f"{base.name} unit") if has_unit else None
+    key = f"own {base.name}"
+    texts = st.session_state.setdefault(key, to_texts(base.replace(name=f"my-{base.name}")))
+    with st.grid(3):
+        for path, field in fields_of(Arithmetic).items():
+            if is_switched_on(path, texts):
+                widget(field, f"{key}.{path}", texts[path], partial(texts.__setitem__, path))
     with plain_errors():
-        described = Arithmetic(**fields)
+        described = Arithmetic(**to_values(Arithmetic, texts))
         show_help(described.about)
         if st.button("Use it", type="primary"):
             use(described)
             st.rerun()
-
-
-def _edit(start: Settings, key: str) -> dict[str, Any]:
-    texts = st.session_state.setdefault(f"own {key}", to_texts(start))
-    fields = {path: field for path, field in fields_of(type(start)).items() if path != "unit"}
-    with st.grid(3):
-        for path, field in fields.items():
-            widget(field, f"own {key}.{path}", texts[path], partial(texts.__setitem__, path))
-    return {path: field.to_value(texts[path]) for path, field in fields.items()}

@@ -13,8 +13,10 @@ from lab.ui import uploads
 from lab.ui.evidence import preview
 from lab.ui.notices import show_error
 
-_POLL = 0.2  # seconds
-_REDRAW = 1.0  # between drawings of a result that grows
+# Seconds. A browser that is told of changes faster than this never gets to draw the rest.
+_QUICK = 0.2  # a run that ends within this shows no progress
+_POLL = 0.5
+_REDRAW = 1.5  # between drawings of a result that grows
 
 
 @st.cache_resource(show_spinner=False)
@@ -39,7 +41,7 @@ def run(request: Request) -> Result | None:
     request.with_files(uploads.require_uploaded)
     seat, status = _seat(), st.empty()
     job = seat.take(Job(request, uploads.folder()))
-    if not job.finished.wait(_POLL):
+    if not job.finished.wait(_QUICK):
         job = _follow(seat, job, status.container())
     if job.result is not None:
         status.empty()

@@ -73,7 +73,3 @@ SAVED_RUN = Entry(
     ":material/folder_open:",
     "Open a saved run or a request file, and run it again.",
 )
-
-from pathlib import Path  # noqa: E402
-
-PAGES = {k: p for k, p in PAGES.items() if (Path(__file__).parents[2] / p.script).exists()}

@@ -13,7 +13,8 @@ from playwright.sync_api import sync_playwright
 
 ROOT = Path(__file__).parents[2]
 LAPTOP = {"width": 1366, "height": 768}
-PATIENCE = 180_000  # milliseconds; a cold worker may have to compile its kernels
+PATIENCE = 120_000  # milliseconds; a cold worker may have to compile its kernels
+PICTURE = "[...document.querySelectorAll('.hm image')].map(i => i.getAttribute('href')).join()"
 QUIET = [
     "--disable-background-networking",
     "--disable-component-update",
@@ -57,7 +58,8 @@ def serve(script=ROOT / "app.py", options=()):
 
 def visit(browser, url):
     """A page in a session of its own. `page.requested` lists all that it asks for."""
-    page = browser.new_page(viewport=LAPTOP)
+    page = browser.new_page()
+    page.set_viewport_size(LAPTOP)
     page.set_default_timeout(PATIENCE)
     page.requested = []
     page.on("request", lambda request: page.requested.append(request.url))
@@ -71,6 +73,20 @@ def settle(page):
     page.wait_for_selector("[data-test-script-state=notRunning]")
     assert not page.locator("[data-testid=stException]").count()
     return page.locator(".lab-answer, [data-testid=stAlertContentError]").first.inner_text()
+
+
+def changes_picture(page, action):
+    """Act, and wait until the heatmaps differ from what they were."""
+    before = page.wait_for_function(PICTURE).json_value()
+    action()
+    page.wait_for_function(f"before => ({PICTURE} || before) !== before", arg=before)
+
+
+def downloaded(page, label):
+    """Where the file that a button gives was put."""
+    with page.expect_download() as download:
+        page.get_by_role("button", name=label).click()
+    return download.value.path()
 
 
 def _listens(port):

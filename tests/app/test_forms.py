@@ -15,6 +15,7 @@ REQUESTS = {
 } | {
     "own arithmetic": SmoothL1(candidates=("bf16", Arithmetic(base="h100-e4m3", name="a, [b]"))),
     "none against a default": Training(learning_rate=None),
+    "switched on": Training(quantiser={"bits": 4}),
     "scalar": SmoothL1(shape=(), beta=1e-7),
     "nested": ConvBnFold(variants="two_conv", quantiser={"bits": 4}, kernel_width=1),
 }

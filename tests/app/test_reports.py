@@ -118,4 +118,4 @@ def test_a_result_displays_its_sentence_table_and_figure_without_a_script():
     assert "<table" in summary["text/html"]
     assert "<script" not in summary["text/html"]
     (figure,) = (data[kind] for data in rest for kind in data if "plotly" in kind)
-    assert figure["data"][0]["type"] == "heatmap"
+    assert figure["data"] == json.loads(result.figure("loss").to_json())["data"]
