@@ -24,7 +24,7 @@ def matmul(
 
     This is the bare unit. Operands of a scalar format are rounded to it and not scaled, so fp8 can
     overflow, and the result is not rounded to the storage format. Block formats get their scales.
-    For int8 and int16, arrays of integers are the codes themselves and others are scaled per tensor.
+    For int8 and int16, integer arrays are the codes themselves, and others are scaled per tensor.
 
     Args:
         a, b: Matrices or batches of them, NumPy or torch. Batch axes broadcast.

@@ -13,6 +13,7 @@ from lab.experiments import format_ranges as ranges
 from lab.experiments.format_sums import long_sums
 from lab.experiments.identify import identify
 from lab.files import limits, read_tensors
+from lab.files.layout import listed
 from lab.formats import Format, get_any_format, round_to
 from lab.formats.arrays import to_numpy
 from lab.progress import SILENT, Progress
@@ -112,17 +113,18 @@ def _finding(name: str, values: Array, fits: Sequence[ranges.Fit]) -> str:
     if not failed:
         return f"the range is wide enough for {name} in {held}"
     first, format = failed[0], failed[0].format
-    loss = f"{100 * first.overflow:.2g}% overflow"
+    shares = {"overflow": first.overflow}
     if not first.overflow:
-        loss = f"{100 * first.underflow:.3g}% become zero and {100 * (first.subnormal or 0):.3g}% subnormal"
-    text = f"of {name}, {loss} in {format.name}"
+        shares = {"become zero": first.underflow, "go subnormal": first.subnormal or 0}
+    loss = " and ".join(f"{100 * share:.3g}% {fate}" for fate, share in shares.items() if share)
+    text = f"{format.name} is too narrow for {name}: {loss}"
     if isinstance(format, Format):
         power = ranges.fitting_power(values, format)
         if ranges.fit(np.ldexp(values, power), format).holds:
             text += f", which a scale of 2^{power} cures"
     if failed[1:]:
-        text += f"; the range is too narrow in {', '.join(f.format.name for f in failed[1:])} too"
-    return f"{text}; it suffices in {held}" if held else text
+        text += f"; also too narrow: {listed([fit.format.name for fit in failed[1:]])}"
+    return f"{text}; wide enough: {held}" if held else text
 
 
 def _identify(request: Formats, own: Sequence[Arithmetic], progress: Progress) -> Result:
@@ -136,7 +138,7 @@ def _identify(request: Formats, own: Sequence[Arithmetic], progress: Progress) -
     if missing := [name for name in "abd" if name not in tensors]:
         raise LabError(
             f"recording: the file lacks {' and '.join(missing)}. Name the operands a and b, and "
-            f"the result d. It has: {', '.join(list(tensors)[:10])}."
+            f"the result d. It has: {listed(list(tensors))}."
         )
     for name, tensor in tensors.items():
         limits.check_elements(tensor.size, f"recording: {name}")

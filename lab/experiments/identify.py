@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from lab.arithmetic.matmul import matmul, result_shape
 from lab.errors import LabError
+from lab.files.layout import listed
 from lab.formats import FORMATS, Format, round_array
 from lab.formats.arrays import to_numpy
 from lab.progress import SILENT, Progress
@@ -15,7 +16,7 @@ from lab.requests import ARITHMETICS, Arithmetic, get_arithmetic
 from lab.results import Result, Table, Verdict
 
 Array = NDArray[Any]
-_NAMED = 8  # in the sentence; the table has them all
+_NAMED = 12  # in the sentence; the table has them all
 
 
 class Match(NamedTuple):
@@ -38,7 +39,7 @@ def identify(
     """Rank arithmetics by how many elements of a device's `c + a @ b` they reproduce exactly.
 
     Operands are as for `matmul`. If a and b have one shape (n, k) and the result is (n,), each row
-    is a dot product of its own. A result that is all fp16 or bf16 values is compared in that format.
+    is a dot product of its own. A result of only fp16 or bf16 values is compared in that format.
     The verdict is `rounding` if some arithmetic matches everywhere, and else `inconclusive`.
     `exhibit("ranking")` lists all `candidates`, by default every known one; ties share a rank.
     """
@@ -108,7 +109,7 @@ def _compare(
 def _answer(matches: Sequence[Match], total: int) -> str:
     best = matches[0].equal
     top = [match.arithmetic.name for match in matches if match.equal == best]
-    names = ", ".join(top[:_NAMED]) + (f" and {len(top) - _NAMED} more" * (len(top) > _NAMED))
+    names = listed(top, _NAMED)
     if not best:
         return f"Inconclusive: no arithmetic reproduces any of the {total:,} results exactly."
     tie = ", which these data cannot tell apart" * (len(top) > 1)

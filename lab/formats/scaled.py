@@ -45,7 +45,7 @@ def quantise_scaled(values: NDArray[Any], format: Format, top: float, mode: str)
 
 def largest_finite(values: NDArray[Any]) -> float:
     """The largest finite magnitude, or 0."""
-    largest = float(np.maximum(values.max(initial=0), -values.min(initial=0)))
+    largest = abs(float(np.maximum(values.max(initial=0), -values.min(initial=0))))
     return largest if np.isfinite(largest) else largest_finite(values[np.isfinite(values)])
 
 

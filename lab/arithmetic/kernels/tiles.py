@@ -1,4 +1,4 @@
-"""How the outputs of a matmul are cut into square pieces of work, each small enough to stay in cache."""
+"""How the outputs of a matmul are cut into squares, each small enough to stay in cache."""
 
 from typing import Any
 
