@@ -8,7 +8,7 @@ flipped in one of them. Amplifying brings into view the flips that rounding make
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from math import sqrt
+from math import inf, sqrt
 
 import torch
 from torch import Tensor
@@ -23,7 +23,8 @@ _RMS = 1.7  # times the noise's RMS that a large tensor may be off
 _RMS_ONE_OP = 3.2  # the same, against a single rounding: a sum split in eight gets near to it
 _RMS_FLIPS = 1.3  # times the energy of all the flips within reach, if every one of them happens
 _RARE = 4.3  # standard deviations by which a small tensor's RMS may be unlucky
-_WIDENING = 1.5  # times the error that the reference itself makes in the arithmetic
+_SCALE = 3.0  # units of roundoff by which rounded constants may scale a whole tensor
+_WIDENING = 1.7  # times the error that the reference itself makes in the arithmetic
 
 
 class Spread:
@@ -36,49 +37,62 @@ class Spread:
         self.flips = torch.zeros_like(self.smooth)
         self.pairs = torch.zeros(expected.shape, dtype=torch.int16)  # that were finite
         self.energies: list[float] = []  # of each pair's smooth part
+        self.scales: list[tuple[float, float]] = []  # each pair's two parts, along the signal
+        signal = expected.double().nan_to_num(0, 0, 0)
+        self.along = (signal / signal.square().sum()).nan_to_num_(0, 0, 0)
 
     def add(self, plus: Tensor, minus: Tensor) -> None:
         if not plus.shape == minus.shape == self.expected.shape:
             return  # a shape that depends on the data, as `nonzero` gives
         up, down = plus.double() - self.expected, minus.double() - self.expected
         flips = up + down
-        self.pairs += flips.isfinite()
-        smooth = up.sub_(down).nan_to_num_(0, 0, 0).div_(2 * self.gain).square_()
-        self.flips += flips.nan_to_num_(0, 0, 0).square_()
-        self.smooth += smooth
-        self.energies.append(float(smooth.sum()))
+        self.pairs += flips.abs() < torch.inf
+        flips.nan_to_num_(0, 0, 0)
+        smooth = up.sub_(down).nan_to_num_(0, 0, 0).div_(2 * self.gain)
+        self.energies.append(_dot(smooth, smooth))
+        self.scales.append((_dot(smooth, self.along), _dot(flips, self.along)))
+        self.flips.addcmul_(flips, flips)
+        self.smooth.addcmul_(smooth, smooth)
 
     def budget(self, storage: Format) -> Budget:
         pairs = self.pairs.clamp(min=1)
         flips = self.flips / pairs
-        # A flip in one run of a pair shows in their difference as well.
-        smooth = (self.smooth / pairs - flips / (2 * self.gain) ** 2).clamp_(min=0)
+        is_known = bool(((self.pairs > 0) | ~self.expected.isfinite()).all())
+        if not self.expected.is_floating_point():
+            return _for_whole_numbers(flips > 0, is_known)
         rounding = _rounding_variance(self.expected, storage)
-        smooth = torch.maximum(smooth, rounding)
+        # A flip in one run of a pair shows in their difference as well.
+        smooth = torch.maximum(self.smooth / pairs - flips / (2 * self.gain) ** 2, rounding)
         # The flips within reach of a pair are 2 * gain times as many as rounding makes.
         variance = smooth + flips / (2 * self.gain)
-        steady = torch.maximum(variance, pooled(variance))
+        steady = _steadied(variance)
         weights = steady.reciprocal().nan_to_num_(0, 0, 0)
-        if (
-            not self.expected.is_floating_point()
-        ):  # an index is right, or else within a flip's reach
-            steady = torch.where(flips > 0, torch.inf, 0.0).double()
-            weights = torch.zeros_like(weights)
         luck = _luck(self._freedom())
-        allowed = max(
-            max(_RMS, 1.3 * luck) ** 2 * _mean(smooth, weights),
-            (_RMS_ONE_OP * min(luck, 1.3)) ** 2 * _mean(rounding, weights),
+        energy = _RMS_FLIPS * _dot(flips, weights) + max(
+            max(_RMS, 1.3 * luck) ** 2 * _dot(smooth, weights),
+            (_RMS_ONE_OP * min(luck, 1.3)) ** 2 * _dot(rounding, weights),
         )
-        energy = allowed + _RMS_FLIPS * _mean(flips, weights)
+        least = _WORST_ONE_OP * pooled(rounding).sqrt()
         return Budget(
-            limit=_WORST * steady.sqrt(),
-            smooth_limit=_WORST * torch.maximum(smooth, pooled(smooth)).sqrt(),
+            limit=torch.maximum(_WORST * steady.sqrt(), least),
+            smooth_limit=torch.maximum(_WORST * _steadied(smooth).sqrt(), least),
             weights=weights,
             energy=energy,
-            noise=sqrt(float(variance.mean())) if energy else 0.0,
-            slack=min(sqrt(energy / _mean(variance, weights)), _WORST) if energy else 0.0,
-            is_known=bool((self.pairs > 0)[self.expected.isfinite()].all()),
+            along=self.along,
+            scale=self._scale_limit(float(smooth.sum()), storage),
+            noise=sqrt(float(variance.mean())),
+            slack=min(sqrt(energy / _dot(variance, weights)), _WORST) if energy else 0.0,
+            is_known=is_known,
         )
+
+    def _scale_limit(self, smooth_energy: float, storage: Format) -> float:
+        """Flips widen the RMS limit a lot, but they hardly scale a tensor, as many bugs do."""
+        if self.expected.numel() < 256 or not self.scales:
+            return inf
+        smooth, flips = torch.tensor(self.scales).square().mean(0).sqrt().tolist()
+        # Equal values round alike, so all of the smooth error may point one way.
+        coherent = sqrt(smooth_energy * _dot(self.along, self.along))
+        return float(max(_SCALE * storage.unit_roundoff, coherent) + _WORST * smooth + 1.5 * flips)
 
     def _freedom(self) -> float:
         """How many independent errors make up the tensor's RMS, from how much it varies."""
@@ -96,20 +110,22 @@ class Budget:
     limit: Tensor  # for each element
     smooth_limit: Tensor  # the same, if no kink flips
     weights: Tensor  # one over each element's variance
-    energy: float  # the limit on the mean of the weighted squared errors
+    energy: float  # the limit on the sum of the weighted squared errors
+    along: Tensor  # an error's inner product with this is the factor by which it scales the tensor
+    scale: float  # the limit on that
     noise: float  # the RMS error to expect
     slack: float  # the limit on the RMS error, over `noise`
     is_known: bool  # false if some element was not finite in any sample
 
     def use(self, error: Tensor) -> tuple[Tensor, float]:
-        """Each element's error and the RMS error, as shares of their limits."""
+        """Each element's error and the error as a whole, as shares of their limits."""
         shares = (error / self.limit).nan_to_num_(0, 1e30, -1e30)
-        energy = _mean(error.square(), self.weights)
-        return shares, sqrt(energy / self.energy) if self.energy else 0.0
+        rms = sqrt(_dot(error.square(), self.weights) / self.energy) if self.energy else 0.0
+        return shares, max(rms, abs(_dot(error, self.along)) / self.scale)
 
     def covers(self, error: Tensor) -> bool:
-        shares, rms = self.use(error)
-        return rms <= 1 and float(shares.abs().max()) <= 1
+        shares, whole = self.use(error)
+        return whole <= 1 and float(shares.abs().max()) <= 1
 
     def largest_hidden(self, signal: float) -> float:
         """The RMS of the largest fault that would pass, as a share of the signal's."""
@@ -119,29 +135,38 @@ class Budget:
         """A budget that also covers this error, and others of its kind."""
         squares = error.square()
         limit = torch.maximum(_WIDENING * error.abs(), self.limit)
-        if error.numel() > 1:
+        if error.numel() > 1 and self.energy:
             limit = torch.maximum(limit, _WORST * pooled(squares).sqrt())
         return replace(
             self,
             limit=limit,
             smooth_limit=torch.where(limit > self.limit, limit, self.smooth_limit),
-            energy=self.energy + _WIDENING**2 * _mean(squares, self.weights),
-            noise=sqrt(self.noise**2 + float(squares.mean())),
+            energy=max(self.energy, _WIDENING**2 * _dot(squares, self.weights)),
+            scale=self.scale + _WIDENING * abs(_dot(error, self.along)),
+            noise=max(self.noise, sqrt(float(squares.mean()))),
         )
+
+
+def _for_whole_numbers(may_flip: Tensor, is_known: bool) -> Budget:
+    """An index or a count is exactly right, unless a flip is within reach of it."""
+    none = torch.zeros(may_flip.shape, dtype=torch.float64)
+    return Budget(none.masked_fill(may_flip, inf), none, none, 0.0, none, inf, 0.0, 0.0, is_known)
+
+
+def _steadied(variance: Tensor) -> Tensor:
+    return torch.maximum(variance, pooled(variance))
 
 
 def _rounding_variance(expected: Tensor, storage: Format) -> Tensor:
     """Of storing each value once."""
-    if not expected.is_floating_point():
-        return torch.zeros(expected.shape, dtype=torch.float64)
     size = expected.abs().nan_to_num_(0, 0, 0)
     size[size > storage.max_value] = 0
     spacing = torch.as_tensor(storage.spacing(size.numpy()), dtype=torch.float64)
     return spacing.square() / 12
 
 
-def _mean(values: Tensor, weights: Tensor) -> float:
-    return float(torch.dot(values.reshape(-1), weights.reshape(-1))) / values.numel()
+def _dot(first: Tensor, second: Tensor) -> float:
+    return float(torch.dot(first.reshape(-1), second.reshape(-1)))
 
 
 def _luck(freedom: float) -> float:

@@ -38,6 +38,7 @@ def causes_of(
     mistakes = evident_mistakes(residual, suspects)
     patterns = _patterns(residual, worst)
     causes = [*mistakes, *_out_of_range(residual, worst, rerun), *instability(residual)]
+    causes.sort(key=lambda cause: cause.name != "overflow")  # it was seen, and the others fitted
     if not causes and not residual.broken:
         coarser = _coarser_arithmetic(residual)
         return sorted([*coarser, *patterns], key=lambda cause: -cause.fit) or [UNKNOWN]
@@ -72,7 +73,7 @@ def _out_of_range(residual: Residual, name: str, rerun: Callable[[], object] | N
     # An overflow leaves infinities or, once divided by, values that have lost the signal.
     lost = residual.errors[name][wrong].abs() >= 0.5 * reference.expected[name][wrong].abs()
     could_be = residual.broken or (lost.numel() and lost.double().mean() > 0.5)
-    if op := audit.overflow or (could_be and reference.overflow):
+    if could_be and (op := audit.overflow or reference.overflow):
         after = "" if residual.broken else ", and a later step hides the infinity"
         text = f"{op} overflows {storage.name}, whose largest value is {storage.max_value:g}{after}"
         return [Cause(name="overflow", text=text)]
@@ -94,8 +95,6 @@ def _coarser_arithmetic(residual: Residual) -> list[Cause]:
     """The arithmetic whose errors are the candidate's own, or failing that, are of their size."""
     reference, name = residual.reference, residual.beyond[0]
     error, declared = residual.errors[name], reference.arithmetic
-    if rms(error) > 0.3 * rms(reference.expected[name]):
-        return []
     options = list(_COARSER)
     if declared.storage_format.bits == 16 and declared.sums_natively:
         narrow_sums = get_arithmetic(f"{declared.storage}-sequential")
@@ -136,4 +135,5 @@ def _is_shapeless(residual: Residual, name: str) -> bool:
     error = residual.errors[name].flatten()[order]
     likeness = float((error[1:] * error[:-1]).sum() / error.square().sum())
     is_spread = float(error.abs().median()) > 0.1 * rms(error)
-    return error.numel() >= 32 and is_spread and abs(likeness) < 0.3
+    is_small = rms(error) < 0.3 * rms(residual.reference.expected[name])
+    return error.numel() >= 32 and is_small and is_spread and abs(likeness) < 0.3

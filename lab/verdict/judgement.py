@@ -66,10 +66,7 @@ def judge(
         reason=reason_for(verdict, tensors, arithmetic.name),
         tensors=tuple(tensors),
         causes=tuple(causes),
-        notes=tuple(
-            f"{op} has no rule, so it is only rounded on output."
-            for op in sorted(reference.unmodelled)
-        ),
+        notes=tuple(reference.notes),
     )
 
 

@@ -25,9 +25,10 @@ def repeatable(seed: int) -> Iterator[None]:
 
 @dataclass(slots=True)
 class Watch:
-    """Whether a guard had anything to do. If not, later runs are quicker without it."""
+    """What the guards saw of a run."""
 
-    was_needed: bool = False
+    was_needed: bool = False  # if they had nothing to do, later runs are quicker without them
+    leaves_torch: bool = False
 
 
 @contextmanager
@@ -42,19 +43,21 @@ def rehearsal(seed: int, watch: Watch | None = None, *, undo: bool = True) -> It
 @contextmanager
 def promoted(dtype: torch.dtype, watch: Watch | None = None) -> Iterator[None]:
     """Compute in `dtype` alone, despite casts such as `.float()` and tensors in closures."""
-    with _PromoteResults(dtype, watch or Watch()), _PromoteArguments(dtype):
+    watch = watch or Watch()
+    with _PromoteResults(dtype, watch), _PromoteArguments(dtype, watch):
         yield
 
 
 class _PromoteArguments(TorchFunctionMode):
     """Converts outside tensors early, since many functions check dtypes before they dispatch."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, dtype: torch.dtype, watch: Watch) -> None:
         super().__init__()
-        self.dtype = dtype
+        self.dtype, self.watch = dtype, watch
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}  # holds each original, and so its id
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.watch.leaves_torch |= func in (Tensor.numpy, Tensor.__array__)
         named = {key: map_floats(self._convert, value) for key, value in (kwargs or {}).items()}
         return func(*map_floats(self._convert, args), **named)
 

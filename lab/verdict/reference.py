@@ -67,6 +67,14 @@ class Reference:
             }
         return self._budgets[pairs]
 
+    @property
+    def notes(self) -> list[str]:
+        """What the budget could not model."""
+        notes = [f"{op} has no rule, so it is only rounded on output." for op in self.unmodelled]
+        if self._watch.leaves_torch:
+            notes.append("The reference computes in NumPy, whose rounding the budget cannot see.")
+        return sorted(notes)
+
     def budget(self, name: str) -> Tensor:
         """The error that each element of one tensor may have."""
         return self.budgets()[name].limit

@@ -88,9 +88,10 @@ class Residual:
                 if name not in self.beyond or _is_broken(run[name], expected):
                     continue
                 wider = budget.widened(own)
-                if budget.covers(own) or not wider.covers(self.errors[name]):
+                if not wider.covers(self.errors[name]):
                     continue
-                self.unstable.setdefault(native, []).append(name)
+                if not budget.covers(own):
+                    self.unstable.setdefault(native, []).append(name)
                 if rms(own) <= max(excusable * rms(expected), 4 * budget.noise):
                     self.budgets[name] = wider
                     self.beyond.remove(name)
