@@ -83,13 +83,13 @@ def _matrix_unit(a: Factors, b: Factors, unit: MatrixUnit, arithmetic: Arithmeti
         _over_tiles(partial(matrix_unit.sum_blocks, *arguments), out, terms[1] - terms[0])
 
     def by_warp(out: Array, terms: tuple[int, int]) -> None:
-        ends = np.arange(2 * unit.terms).reshape(-1, 2, 2).transpose(1, 0, 2).ravel()
-        left = np.zeros((*a.values.shape[:2], len(ends)), np.float32)
-        right = np.zeros((len(left), len(ends), out.shape[2]), np.float32)
-        places = np.argsort(ends)[: terms[1] - terms[0]]
+        k = np.arange(terms[1] - terms[0])
+        places = k // 2 % 2 * unit.terms + k // 4 * 2 + k % 2  # pairs go to the two blocks in turn
+        left = np.zeros((*out.shape[:2], 2 * unit.terms), np.float32)
+        right = np.zeros((len(out), 2 * unit.terms, out.shape[2]), np.float32)
         left[:, :, places] = a.values[:, :, slice(*terms)]
         right[:, places] = b.values[:, slice(*terms)]
-        run(Factors(left), Factors(right), out, (0, len(ends)))
+        run(Factors(left), Factors(right), out, (0, 2 * unit.terms))
 
     return _in_parts(by_warp, 2 * unit.terms, format) if unit.warp else partial(run, a, b)
 

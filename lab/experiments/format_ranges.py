@@ -103,7 +103,7 @@ def distribution(values: Array, formats: Sequence[Format]) -> Curves:
         name="distribution",
         title="Magnitudes against each format's range",
         help="A solid line spans the normal values, and a dashed one the subnormals. Bars to the "
-        "left of a line become zero, and bars to its right overflow.",
+        "left of a line become zero, and bars to its right overflow. Distant ends are cut off.",
         section=_SECTION,
         x_label="log2 of the magnitude",
         y_label="Share of the values (%)",

@@ -44,7 +44,7 @@ def long_sums(
             y_label="Relative RMS error",
             x_scale="log",
             y_scale="log",
-            series=tuple(series[terms]),
+            series=tuple(map(_without_zeros, series[terms])),
         )
         for terms, (title, help) in _TERMS.items()
     ]
@@ -59,6 +59,10 @@ def long_sums(
         ),
     )
     return [*charts, table]
+
+
+def _without_zeros(series: Series) -> Series:
+    return series.model_copy(update={"y": np.where(series.y == 0, np.nan, series.y)})
 
 
 def _error(a: Tensor, b: Tensor, arithmetic: Arithmetic) -> float:

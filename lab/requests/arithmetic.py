@@ -25,7 +25,7 @@ EVIDENCE: dict[Evidence, str] = {
     "hardware": "reproduces recordings of the real device bit for bit",
     "library": "its rounding equals that of an independent library, on every case tested",
     "model": "follows a published model of the device that no recording of ours exercises",
-    "documented": "follows a vendor's source or a paper, and is not compared with a device",
+    "documented": "follows a written definition, and is compared with no device",
     "user": "described by you, and compared with nothing",
 }
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lab.arithmetic.kernels.tiles import locate
-from lab.formats.kernels import NEAREST_EVEN, read_grid, round_lanes, round_nearest
+from lab.formats.kernels import NEAREST_EVEN, binade, read_grid, round_lanes, round_nearest
 from lab.formats.lanes import (
     WIDTH,
     Lanes,
@@ -36,6 +36,7 @@ from lab.formats.lanes import (
     trunc,
     where,
 )
+from lab.formats.rounding import Grid
 
 _NONE = -2000  # the exponent of zero, which no product recovers from
 _SPECIAL = 4000  # that of infinity and NaN, which stands out even beside _NONE
@@ -75,29 +76,30 @@ class Block(NamedTuple):
 
 @inline
 def _exponents(x: Lanes, least: int) -> Lanes:
-    return where(x == 0, _NONE, max(exponent(x), least))
+    stored = where(magnitude(x) < np.inf, max(exponent(x), least), _SPECIAL)
+    return convert(where(x == 0, _NONE, stored), np.int16)
 
 
 @inline
 def _pack(into: Packed, row: int, values: Lanes, sizes: Lanes, least: int) -> None:
-    exponents = where(magnitude(sizes) < np.inf, _exponents(sizes, least), _SPECIAL)
     store(into.values, (row, 0), values)
-    store(into.exponents, (row, 0), convert(exponents, np.int16))
+    store(into.exponents, (row, 0), _exponents(sizes, least))
 
 
 @inline
-def _largest_exponent(c: Lanes, block: Block, unit: Unit) -> Lanes:
+def _largest_product_exponent(block: Block) -> Lanes:
     a, b = block.a.exponents, block.b.exponents
     top = full(np.int16, _NONE)
     for k in range(block.start, block.stop):
         top = max(top, element(a, (block.row, k)) + load(b, (k, 0)))
-    return max(convert(top, np.int32), _exponents(c, unit.sum_min_exponent))
+    return top
 
 
 @inline
-def _exact_step(c: Lanes, top: Lanes, block: Block, unit: Unit, grid: Any) -> Lanes:
+def _exact_step(c: Lanes, top: Lanes, block: Block, unit: Unit, grid: Grid) -> Lanes:
     # Infinities and NaNs need no care: float64 carries them through, and nothing else overflows.
     a, b = block.a.values, block.b.values
+    top = max(top, _exponents(c, unit.sum_min_exponent))
     shift = convert(unit.alignment_bits - min(max(top, unit.floor), 600), np.int64) << 52
     scale = as_float((1023 << 52) + shift)
     total = trunc(convert(c, np.float64) * scale)
@@ -111,38 +113,64 @@ def _exact_step(c: Lanes, top: Lanes, block: Block, unit: Unit, grid: Any) -> La
 
 
 @inline
-def _quick_step(c: Lanes, top: Lanes, block: Block, unit: Unit, grid: Any) -> tuple[Lanes, bool]:
+def _quick_alignment(c: Lanes, top: Lanes, unit: Unit) -> tuple[Lanes, bool]:
+    """The bits of 2^(the largest exponent) as a float32, and whether float32 can work there."""
     lowest = unit.alignment_bits - 125  # so that a product that underflows is cut to zero anyway
-    if any_lane((top > _HIGHEST_QUICK) | ((top < lowest) & (top > _NONE // 2))):
+    power = convert(min(max(top, max(unit.floor, lowest)), 128) + 127, np.int32) << 23
+    if unit.sum_min_exponent > lowest:
+        power = where(c == 0, power, max(power, (unit.sum_min_exponent + 127) << 23))
+    power = max(power, as_signed(binade(c)))
+    first, last = (lowest + 128) << 23, (_HIGHEST_QUICK + 127) << 23
+    outside = as_unsigned(power - first) > last - first
+    if not any_lane(outside):
+        return power, True
+    has_terms = (top > _NONE // 2) | (as_signed(magnitude(c)) > 0)
+    return power, not any_lane(outside & has_terms)
+
+
+@inline
+def _quick_step(c: Lanes, top: Lanes, block: Block, unit: Unit, grid: Grid) -> tuple[Lanes, bool]:
+    power, in_range = _quick_alignment(c, top, unit)
+    if not in_range:
         return c, False
     a, b = block.a.values, block.b.values
-    shift = (unit.alignment_bits - max(top, max(unit.floor, lowest))) << 23
-    scale = as_float((127 << 23) + shift)
+    step = power - (unit.alignment_bits << 23)
+    scale = as_float((254 << 23) - step)  # 1 / step
+    may_wrap = (4 * unit.terms + 2) << unit.alignment_bits >= 1 << 31
     total, first = convert(c * scale, np.int32), block.start
     while first < block.stop:
-        # So many products always fit 32 bits. Only adding them to the total can wrap.
-        part, stop = full(np.int32, 0), min(first + (1 << (29 - unit.alignment_bits)), block.stop)
+        # The sum of so many products fits 32 bits, so a wrap of the total shows in the signs.
+        before, stop = total, min(first + (1 << (29 - unit.alignment_bits)), block.stop)
         for k in range(first, stop):
-            part += convert(element(a, (block.row, k)) * load(b, (k, 0)) * scale, np.int32)
-        before, total, first = total, total + part, stop
-        may_wrap = (4 * unit.terms + 2) << unit.alignment_bits >= 1 << 31
-        if may_wrap and any_lane((total ^ before) & (total ^ part) < 0):
+            total += convert(element(a, (block.row, k)) * load(b, (k, 0)) * scale, np.int32)
+        if may_wrap and any_lane(_wrapped(before, total)):
             return c, False
+        first = stop
+    return _quick_rounding(total, as_float(step), unit, grid)
+
+
+@inline
+def _wrapped(before: Lanes, total: Lanes) -> Lanes:
+    return ((total ^ before) & (total ^ (total - before)) < 0) | (total == -(1 << 31))
+
+
+@inline
+def _quick_rounding(total: Lanes, step: Lanes, unit: Unit, grid: Grid) -> tuple[Lanes, bool]:
+    """total * step in the accumulator's format, and whether that is in its range."""
+    size, signed_step = max(total, 0 - total), copysign(step, as_float(total))
     # With its 25th bit cleared, an integer converts to float32 toward zero.
-    size = max(total, 0 - total)
-    kept = convert(size ^ (size & as_signed(as_unsigned(size) >> 24)), np.float32)
-    unscale = copysign(as_float((127 << 23) - shift), as_float(total))
+    kept = convert(size ^ (size & (size >> 24)), np.float32)
     if unit.mode != NEAREST_EVEN:
-        return magnitude(as_float(as_signed(kept) & (-1 << (23 - unit.sum_bits)))) * unscale, True
+        return as_float(as_signed(kept) & (-1 << (23 - unit.sum_bits))) * signed_step, True
     # Rounding to odd first makes the second rounding correct.
     odd = where(convert(kept, np.int32) == size, kept, as_float(as_signed(kept) | 1))
-    d = round_nearest(magnitude(odd) * unscale, grid.least, 1.5 * (1 << (23 - unit.sum_bits)))
+    d = round_nearest(odd * signed_step, grid.least, 1.5 * (1 << (23 - unit.sum_bits)))
     return d, not any_lane(magnitude(d) > grid.largest)
 
 
 @inline
-def _step(c: Lanes, block: Block, unit: Unit, grid: Any) -> Lanes:
-    top = _largest_exponent(c, block, unit)
+def _step(c: Lanes, block: Block, unit: Unit, grid: Grid) -> Lanes:
+    top = _largest_product_exponent(block)
     if unit.quick:
         d, done = _quick_step(c, top, block, unit, grid)
         if done:

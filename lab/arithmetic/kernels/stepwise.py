@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lab.arithmetic.kernels.tiles import locate
-from lab.formats.kernels import binade, read_grid, round_lanes, round_nearest
+from lab.formats.kernels import read_grid, round_lanes, round_nearest
 from lab.formats.lanes import (
     WIDTH,
     Lanes,
@@ -28,10 +28,11 @@ from lab.formats.lanes import (
     store_some,
     where,
 )
+from lab.formats.rounding import Grid
 
 
 @inline
-def _add(x: Lanes, y: Lanes, grid: Any, mode: int) -> Lanes:
+def _add(x: Lanes, y: Lanes, grid: Grid, mode: int) -> Lanes:
     """x + y with one rounding. The float64 sum is rounded to odd, which keeps what it lost."""
     total = x + y
     from_y = total - x
@@ -68,16 +69,17 @@ def sum_in_sequence(
             for k in range(count):
                 factors = _wide(b, (batch, first + k, column), width)
                 store(right, (k, 0), factors)
-                reach += magnitude(factors)
+                reach += max(magnitude(factors), 0)  # a NaN must not hide the others
+            # A rounded add moves a sum by at most twice the term, so these factors overflow none.
+            safe = fields.largest / 4 / greatest(reach)
             for i in range(row, row + height):
                 factors, c = (
                     _wide(a, (batch, i, first), count),
                     _wide(out, (batch, i, column), width),
                 )
                 store(left, (0, 0), factors)
-                # A rounded add moves a sum by at most twice the term.
-                bound = fma(reach, 2 * greatest(magnitude(factors)), magnitude(c))
-                if shift and not any_lane(binade(bound) > fields.largest / 2):
+                risky = (magnitude(factors) >= safe) | (magnitude(c) >= fields.largest / 2)
+                if shift and not any_lane(risky):
                     for k in range(count):
                         c = fma(element(left, (0, k)), load(right, (k, 0)), c)
                         c = round_nearest(c, fields.least, shift)
