@@ -14,7 +14,7 @@ _MARKS = {
 
 
 def decode_text(data: bytes) -> str:
-    """The text with plain line ends and none of the marks that an editor hides."""
+    """The text with plain line ends, and without hidden marks or the fence of a pasted block."""
     try:
         text = data.decode(_encoding(data))
     except UnicodeDecodeError:
@@ -22,7 +22,8 @@ def decode_text(data: bytes) -> str:
     text = re.sub("[\ufeff\u200b]", "", text).rstrip("\x1a\0")
     if "\0" in text:
         raise LabError("It is not text, or its end is cut off. Save it as UTF-8 text.")
-    return re.sub("\r+\n|\r", "\n", text)
+    text = re.sub("\r+\n|\r", "\n", text)
+    return re.sub(r"(?m)^```\w*$", "", text) if "```" in text else text
 
 
 def _encoding(data: bytes) -> str:

@@ -19,6 +19,7 @@ _SLIPS = {
     r'"[^"]*\\[^"]*"': "Write a path with / between its folders.",
     r"\b(True|False|TRUE|FALSE)\b": "Write true or false in small letters.",
     r"[=:]\s*[+-]?\.\d": "Write a 0 before the decimal point.",
+    r",\s*[\]}]|^[\]}]": "Remove the comma before the closing bracket.",
     r"=\s*\[?\s*[A-Za-z]": "Put text in double quotes.",
     r"^[^=:\[\]{}]*$": "Remove the line, or in TOML begin it with #.",
 }
@@ -70,4 +71,4 @@ def _explain(language: str, error: ValueError, text: str) -> str:
     line = lines[number - 1].strip()[:200]
     problem = re.sub(r" \(at .*|: line \d+.*", "", str(error))
     cure = next((cure for slip, cure in _SLIPS.items() if re.search(slip, line)), "Correct it.")
-    return f"Line {number}, {line!r:.100}, is not valid {language} ({problem}). {cure}"
+    return f"Line {number}, {line!r:.60}, is not valid {language} ({problem}). {cure}"

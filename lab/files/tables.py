@@ -11,6 +11,9 @@ from lab.files.numerals import is_number
 
 _COMMENT = re.compile(r"(?:^|\s)(?:#(?![A-Z]{3}|N/A)|//).*|^%.*")  # but not #N/A or #NUM!
 _DECIMAL_COMMA = re.compile(r"[+\-\u2212]?\d+(,\d+)?([eE][+-]?\d+)?|[+-]?(nan|inf)", re.IGNORECASE)
+_SPACED_COMMAS = re.compile(r"\d,\d+(e[+-]?\d+)? +\S|(\d|nan|inf) +[+-]?\d+,\d", re.IGNORECASE)
+_GAPS = ("na", "n/a", "null", "none")  # missing numbers, which are refused rather than dropped
+_SLIP = re.compile(r"[+(-]?[\d.,]+\S{0,2}|#\S+")
 _INDEX_TITLES = ("", "index", "unnamed: 0")
 
 
@@ -41,13 +44,14 @@ def find_table(text: str, decimal: str) -> TextTable:
     lines = {
         number: bare
         for number, line in enumerate(text.split("\n"), 1)
-        if (bare := _uncommented(line)).strip(' \t,;|\u00a0"')
+        if (bare := _uncommented(line)).strip(' \t,;|\u00a0"') or bare == '""'  # pandas' NaN
     }
     delimiter, doubt = (declared[1], "") if declared else _delimiter([*lines.values()], decimal)
     table = TextTable([Row(n, _split(n, line, delimiter)) for n, line in lines.items()], delimiter)
     table.doubt = doubt
     header = _drop_headings(table)
     _drop_labels(table, header)
+    _drop_remarks(table)
     _check_cells(table.rows)
     return table
 
@@ -80,9 +84,9 @@ def _delimiter(lines: list[str], decimal: str) -> tuple[str, str]:
     for delimiter, sign in {";": ";", "|": r"\|", ",": r",\s|,$|\s,", "\t": "\t"}.items():
         if re.search(sign, unquoted):
             return delimiter, ""
-    if "," not in unquoted or re.search(r"\d,\d+ +[+-]?\d", unquoted):
+    if "," not in unquoted or _SPACED_COMMAS.search(unquoted):
         return " ", ""
-    if decimal == "point" or not all(map(_DECIMAL_COMMA.fullmatch, data)):
+    if decimal == "point" or not data or not all(map(_DECIMAL_COMMA.fullmatch, data)):
         return ",", ""
     # Each line could be two whole numbers, or one number with a decimal comma.
     if decimal == "comma" or re.search(r",0\d|-0,|,\d+[eE]|^[^,\n]+$", unquoted, re.MULTILINE):
@@ -112,7 +116,7 @@ def _drop_headings(table: TextTable) -> list[str]:
         if numbers == len(filled) or len(cells) != width:
             return numbers == len(filled) > 0
         if width == 1:
-            return bool(re.fullmatch(r"[+-]?[\d.,]+\S{0,2}|#\S+", cells[0]))
+            return cells[0].lower() in _GAPS or bool(_SLIP.fullmatch(cells[0]))
         return 2 * numbers >= len(filled) and (is_number(filled[0]) or labelled or numbers > 1)
 
     first = next((i for i, row in enumerate(rows) if is_data(row.cells)), None)
@@ -120,8 +124,8 @@ def _drop_headings(table: TextTable) -> list[str]:
         raise NoNumbersError("It holds no row of numbers. Save one tensor, a row to a line.")
     first += _is_numbered_header(table, first)
     if first:
-        dropped = listed([str(row.line) for row in rows[:first]])
-        table.notes.append(f"Taken for a title or header, and left out: line {dropped}.")
+        dropped = listed([f"line {n} ({listed(cells, 4):.60})" for n, cells in rows[:first]], 3)
+        table.notes.append(f"Taken for a title or header, and left out: {dropped}.")
     table.rows = rows[first:]
     return rows[first - 1].cells if first else []
 
@@ -154,12 +158,24 @@ def _drop_labels(table: TextTable, header: list[str]) -> None:
         counts = untitled and any(
             column == [str(start + i) for i in range(len(rows))] for start in (0, 1)
         )
-        names = len(rows) > 1 and all(c[:1].isalpha() and not is_number(c) for c in column)
+        names = len(rows) > 1 and all(map(_is_word, column))
         if counts or names:
             table.notes.append("The first column was taken for the rows' labels, and left out.")
             margin += 1
     if margin:
         table.rows = [Row(row.line, row.cells[margin:]) for row in rows]
+
+
+def _drop_remarks(table: TextTable) -> None:
+    """Drop a last column of words."""
+    rows = table.rows
+    if len(rows) > 1 and all(len(cells) > 1 and _is_word(cells[-1]) for _, cells in rows):
+        table.notes.append("The last column holds only words, and was left out.")
+        table.rows = [Row(line, cells[:-1]) for line, cells in rows]
+
+
+def _is_word(cell: str) -> bool:
+    return cell[:1].isalpha() and not is_number(cell) and cell.lower() not in _GAPS
 
 
 def _check_cells(rows: list[Row]) -> None:

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Annotated, Any, ClassVar, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, NamedTuple, Self, get_args
 
 from pydantic import JsonValue, field_validator, model_validator
 from pydantic_core import to_jsonable_python
 
 from lab.errors import LabError
 from lab.requests.arithmetic import Arithmetic
-from lab.requests.base import Preset, Request, setting, suggestion
+from lab.requests.base import Preset, Request, Settings, setting, suggestion
 from lab.requests.catalogue import ARITHMETICS
 from lab.requests.comparison import NATIVE_RUNNERS, OneOrMore
 
@@ -103,7 +103,7 @@ class Sweep(Request):
     @model_validator(mode="after")
     def _fits_base(self) -> Self:
         request = Request.from_dict(self.base)
-        known = dict(_paths(request.model_dump(mode="json"), ""))
+        known = list(_paths(type(request), ""))
         varied = [path for axis in self.axes for path in _tied(axis)]
         for path in varied:
             if path not in known:
@@ -196,11 +196,12 @@ def _flatten(axes: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
         yield f"{prefix}{name}", [NULL if value is None else value for value in plain]
 
 
-def _paths(fields: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-    for name, value in fields.items():
-        yield prefix + name, value
-        if isinstance(value, Mapping):
-            yield from _paths(value, f"{prefix}{name}.")
+def _paths(cls: type[Settings], prefix: str) -> Iterator[str]:
+    for name, field in cls.model_fields.items():
+        yield prefix + name
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, Settings) and kind is not Arithmetic:
+                yield from _paths(kind, f"{prefix}{name}.")
 
 
 def with_setting(fields: Mapping[str, Any], path: str, value: Any) -> dict[str, Any]:

@@ -23,12 +23,14 @@ def sweep_form() -> Sweep:
     """Draw the whole form and give its request. If that is bad, a `LabError` follows."""
     if not st.query_params:
         st.query_params["preset"] = next(iter(Sweep.presets))
+    top, middle = st.container(), st.container()
     try:
-        sweep = st.session_state[_LAST_VALID] = form(Sweep, skip=("base", "axes"))
+        sweep = st.session_state[_LAST_VALID] = form(Sweep, skip=("base", "axes"), examples=top)
     finally:
         shown = st.session_state.get(_LAST_VALID, Sweep())
-        _draw_kind(shown)
-        _draw_axes(shown)
+        with middle:
+            _draw_kind(shown)
+            _draw_axes(shown)
         _draw_base(shown)
     return sweep
 
@@ -61,8 +63,11 @@ def _go_to(sweep: Sweep, **changes: Any) -> None:
 def _settings(sweep: Sweep) -> dict[str, Field]:
     """Those of the base that a page can set: no files, and none that the sweep sets itself."""
     taken = [field for name, field in sweep.dimensions.items() if getattr(sweep, name)]
-    fields = fields_of(sweep.base_type).items()
-    return {path: field for path, field in fields if not field.suffixes and path not in taken}
+    return {
+        path: field
+        for path, field in fields_of(sweep.base_type).items()
+        if not (field.suffixes or field.switches or path in taken)
+    }
 
 
 def _draw_kind(sweep: Sweep) -> None:
@@ -125,9 +130,7 @@ def _axis_field(axis: str, settings: dict[str, Field]) -> Field:
         group="",
         types=one.types if one else frozenset({float}),
         options=one.options if one else {},
-        optional=False,
         several=True,
-        suffixes=(),
     )
 
 

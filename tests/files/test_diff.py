@@ -1,0 +1,168 @@
+import json
+import tracemalloc
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+
+import lab
+
+X = np.random.default_rng(0).normal(size=(2, 6, 16, 12))
+X32 = X.astype(np.float32)
+
+
+def names(result):
+    return [cause.name for cause in result.causes]
+
+
+@pytest.mark.parametrize("scale", [1e-20, 1.0, 1e20])
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
+def test_the_default_rule_follows_the_scale(dtype, scale):
+    expected = X * scale
+    assert lab.diff(expected.astype(dtype), expected).verdict == "rounding"
+    assert names(lab.diff((expected * 1.02).astype(dtype), expected))[0] == "constant_factor"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_real_kernels_pass_the_default_rule(dtype):
+    a, b = torch.randn(2, 48, 2048, generator=torch.Generator().manual_seed(0)).to(dtype)
+    for kernel in (lambda a, b: a @ b.T, lambda a, b: (a + b).softmax(-1), lambda a, b: a.sum(1)):
+        result = lab.diff(kernel(a, b), kernel(a.double(), b.double()))
+        assert result.verdict == "rounding", result
+
+
+def test_the_coarser_dtype_decides_unless_an_arithmetic_or_a_tolerance_is_given():
+    half = X.astype(ml_dtypes.bfloat16)
+    assert "default rule for bf16" in lab.diff(X32, half).summary()
+    hidden = lab.diff(half.astype(np.float32), X32)
+    assert (hidden.verdict, hidden.causes[0].text) == (
+        "mismatch",
+        "the error resembles rounding to bf16",
+    )
+    assert lab.diff(half.astype(np.float32), X32, "bf16").verdict == "rounding"
+    strict = lab.diff(half, X32, "bf16", rtol=1e-4)
+    assert strict.verdict == "mismatch"
+    assert "your tolerance (rtol=0.0001, atol=0)" in strict.summary()
+    assert lab.diff(X + 0.5, X, atol=0.6).verdict == "rounding"
+    assert lab.diff(X, X, rtol=0, atol=0).verdict == "rounding"
+
+
+@pytest.mark.parametrize("mask", [-1e4, -1e9, np.finfo(np.float32).min, -np.inf])
+def test_a_mask_hides_no_fault_among_the_other_values(mask):
+    expected = np.where(np.tri(16, 12, dtype=bool), X32, np.float32(mask))
+    actual = expected.copy()
+    actual[1, 2, 5, 3] += 0.01
+    assert names(lab.diff(actual, expected)) == ["one_element"]
+
+
+def test_a_rule_as_wide_as_the_values_is_inconclusive():
+    assert lab.diff(X.astype(ml_dtypes.float8_e4m3fn), X).verdict == "rounding"
+    assert lab.diff((X * 1e-9).astype(np.float16), X * 1e-9).verdict == "inconclusive"
+    assert lab.diff(X + 0.1 * X[::-1], X, "e5m2").verdict == "inconclusive"
+    assert lab.diff(X * np.nan, X * np.nan).verdict == "inconclusive"
+
+
+def test_special_values_and_integers_must_agree_exactly():
+    assert lab.diff([1.0, np.nan, np.inf], [1.0, np.nan, np.inf]).verdict == "rounding"
+    assert names(lab.diff([1.0, np.inf], [1.0, 2.0], atol=1e300))[0] == "overflow"
+    assert lab.diff([1.0, 2.0], [1.0, np.nan]).verdict == "mismatch"
+    assert lab.diff(np.array([2**60 + 1]), np.array([2**60])).verdict == "mismatch"
+    assert lab.diff(torch.tensor([True]), np.array([False])).verdict == "mismatch"
+    assert lab.diff(1.0, 2.0).verdict == "mismatch"
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "words"),
+    [
+        (X.transpose(0, 2, 3, 1), X, "NHWC where NCHW"),
+        (X[0, 0].T, X[0, 0], "matrix is transposed"),
+        (X[0, 0, :12].T, X[0, 0, :12], "matrix is transposed"),
+        (X[0, 0].T + 1, X[0, 0], "does not make the values agree"),
+        (np.ones((4, 1)), np.ones(4), "axes of size 1"),
+        (np.ones(3), np.ones((2, 3)), "nothing is broadcast"),
+    ],
+)
+def test_another_layout_is_named_and_never_realigned(actual, expected, words):
+    result = lab.diff(actual, expected)
+    assert result.verdict == "mismatch"
+    assert words in result.summary()
+
+
+def test_a_prefix_and_lone_names_are_said_in_the_sentence():
+    wrapped = {"module": {"w": X, "b": X[0], "extra": X}}
+    result = lab.diff(wrapped, {"w": X, "b": X[0], "lost": X})
+    assert result.verdict == "rounding"
+    for words in ("prefix 'module.'", "only in actual, module.extra", "only in expected, lost"):
+        assert words in result.summary()
+    assert lab.diff({"w": X}, {"w": X, "lost": X}, same_names=True).verdict == "mismatch"
+    kept_apart = lab.diff({"b": X, "head.w": X + 1}, {"b": X, "w": X})
+    assert [tensor.name for tensor in kept_apart.candidates[0].tensors] == ["b"]
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected"),
+    [({}, {}), ({"a": X, "b": X}, {"c": X}), (np.zeros(0), np.zeros(0)), (None, X), ([], [])],
+)
+def test_comparing_nothing_is_an_error(actual, expected):
+    with pytest.raises(lab.LabError, match="nothing to compare"):
+        lab.diff(actual, expected)
+
+
+@pytest.mark.parametrize(
+    "options", [{"rtol": -1}, {"atol": float("nan")}, {"arithmetic": "bf17"}, {"shape": "a,b"}]
+)
+def test_a_bad_option_is_named(options):
+    with pytest.raises(lab.LabError, match=next(iter(options))):
+        lab.diff(X, X, **options)
+
+
+def test_two_lone_files_pair_and_can_be_run_again(tmp_path):
+    X.astype(np.float16).tofile(tmp_path / "out.bin")
+    np.savez(tmp_path / "golden.npz", logits=X32)
+    result = lab.diff(
+        tmp_path / "out.bin", tmp_path / "golden.npz", dtype=np.float16, shape=X.shape
+    )
+    assert result.verdict == "rounding"
+    assert lab.run(result).to_dict() == json.loads(json.dumps(result.to_dict(), allow_nan=False))
+
+
+def test_text_is_judged_as_fp32_and_takes_a_column_shape(tmp_path):
+    np.savetxt(path := tmp_path / "a.csv", column := X.reshape(-1, 1), fmt="%.6f")
+    assert lab.diff(path, column).verdict == "rounding"
+    assert lab.diff(path, column + 1e-3).verdict == "mismatch"
+
+
+def test_a_fault_among_many_tensors_gets_its_cause_and_a_full_heatmap():
+    expected = {f"t{i}": X32 for i in range(300)}
+    result = lab.diff({**expected, "t77": X32 + 1}, expected)
+    assert "t77" in result.summary()
+    assert names(result) == ["constant_offset"]
+    assert result.candidates[0]["t77"].map.block == (1, 1, 1, 1)
+
+
+def test_a_failing_diff_holds_under_half_a_tensor():
+    expected = np.random.default_rng(0).random((2000, 2500), np.float32)
+    actual = np.asfortranarray(expected * 2)
+    lab.diff(actual[:9], expected[:9])
+    tracemalloc.start()
+    result = lab.diff(actual, expected)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert names(result) == ["constant_factor"]
+    assert peak < expected.nbytes / 2
+
+
+@pytest.mark.parametrize(
+    ("example", "causes"),
+    [
+        ("padding", ["borders"]),
+        ("correct", []),
+        ("layout", ["transposition"]),
+        ("hidden_bf16", ["coarser_arithmetic"]),
+        ("overflow", ["overflow"]),
+    ],
+)
+def test_each_example_shows_what_it_promises(example, causes):
+    result = lab.run({"kind": "diff", "example": example})
+    assert (result.verdict, names(result)) == ("mismatch" if causes else "rounding", causes)
