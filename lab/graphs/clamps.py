@@ -38,13 +38,15 @@ def find_clamps(candidate: Graph, reference: Graph) -> list[Clamp]:
         namesake = candidate.weights.get(name)
         is_twin = namesake is not None and (namesake.shape, namesake.dtype) == (weight.shape, "f2")
         for twin in [namesake] if is_twin and namesake is not None else by_shape[weight.shape]:
-            if clamp := _clamp(name, weight, twin.astype(weight.dtype)):
+            if clamp := clamp_of(name, weight, twin):
                 clamps.append(clamp)
                 break
     return clamps
 
 
-def _clamp(name: str, weight: Array, twin: Array) -> Clamp | None:
+def clamp_of(name: str, weight: Array, half: Array) -> Clamp | None:
+    """How a constant was clamped, if that and rounding are all that set its fp16 twin apart."""
+    twin = half.astype(weight.dtype)
     before, after = np.abs(weight), np.abs(twin)
     cut = (after >= _LARGE) & (before * (1 - _ROUNDING) > after)
     raised = (after <= _TINY) & (before > 0) & (before < after / 2)

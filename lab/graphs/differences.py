@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 
 from lab.graphs.budgets import Piece
+from lab.graphs.clamps import clamp_of
 from lab.graphs.graph import Array, Graph, Node
 from lab.graphs.matching import family
 from lab.graphs.regions import Region, working_nodes
@@ -77,7 +78,7 @@ def _attributes(region: Region, ours: Node, theirs: Node) -> Iterator[Difference
         if name not in theirs.attributes:
             del changed.attributes[name]
         nodes = [changed if node is ours else node for node in region.ours.nodes]
-        text = f"its {name} is {_show(other[name])} where the reference has {_show(mine[name])}"
+        text = f"it has {name} {_show(other[name])} where the reference has {_show(mine[name])}"
         cause = Cause(name="attribute", text=text, estimate=_number(other[name]))
         yield Difference(theirs, cause, replace(region.ours, nodes=nodes))
 
@@ -163,10 +164,16 @@ def _same_values(a: Array, b: Array, roundoff: float, quantised: bool = False) -
 
 
 def _describe(theirs: Array, ours: Array, reference: Graph, roundoff: float) -> str:
+    if theirs.size > 1 and theirs.dtype.kind == "f" and not theirs.any():
+        return "is all zero, and the reference's is not"
+    if (
+        theirs.dtype == np.float16
+        and theirs.shape == ours.shape
+        and (clamp := clamp_of("", ours, theirs))
+    ):
+        return f"was clamped to fit fp16 ({clamp.example})"
     if theirs.size <= _FEW:
         return f"is {_show(theirs)} where the reference has {_show(ours)}"
-    if not theirs.any():
-        return "is all zero, and the reference's is not"
     for axes in ((-1, -2), (0, 1)) if ours.ndim > 1 else ():
         if _same_values(theirs, ours.swapaxes(*axes), roundoff):
             return "is the reference's, transposed"

@@ -8,7 +8,7 @@ import numpy as np
 
 from lab.graphs.findings import Finding
 from lab.graphs.graph import Graph, Node
-from lab.graphs.ranking import output_costs
+from lab.graphs.ranking import Cost, ranked_costs
 from lab.graphs.regions import principal, working_nodes
 from lab.results import Curves, Exhibit, Mark, Network, Series, Table, TensorDiff
 from lab.results import Node as DrawnNode
@@ -132,19 +132,24 @@ def layout(parents: Sequence[Sequence[int]]) -> list[tuple[int, int]]:
 
 
 def _ranking(findings: Sequence[Finding], seed: int) -> Table:
-    erring = {f.region.reference_tensor: f for f in findings if f.error is not None and f.own}
+    erring = {f.region.reference_tensor: f for f in findings if f.own}
     errors = {name: f.error for name, f in erring.items() if f.error is not None}
-    costs = output_costs(findings[0].region.alignment.reference, errors, seed) if errors else {}
-    costs |= {name: math.inf for name, f in erring.items() if f.is_flagged and math.isinf(f.own)}
-    ranked = sorted(erring, key=lambda name: (costs.get(name, -1), erring[name].own), reverse=True)
+    costs = ranked_costs(findings[0].region.alignment.reference, errors, seed) if errors else {}
+    broken = [name for name, f in erring.items() if f.is_flagged and math.isinf(f.own)]
+    ranked = {name: Cost(math.inf) for name in broken[:1]}
+    ranked |= {name: cost for name, cost in costs.items() if name not in ranked}
+    rows = [
+        (*_identity(erring[n]), cost.alone, cost.left, erring[n].own) for n, cost in ranked.items()
+    ]
     return Table(
         name="ranking",
         title="Layers by what they cost the output",
         section="Ranking",
-        help="The cost is how far a layer's own error alone moves the output, as a share of the "
-        "output's RMS. Mend or keep in higher precision the layers at the top.",
-        columns=("node", "op", "module", "cost", "own error"),
-        rows=tuple((*_identity(erring[n]), costs.get(n), erring[n].own) for n in ranked[:_RANKED]),
+        help="Mend the top layers, or keep them in higher precision. The cost is how far a layer's "
+        "own error alone moves the output, as a share of its RMS. Errors can cancel, so the "
+        "costliest are in order of the error that is left if that one layer is restored.",
+        columns=("node", "op", "module", "cost", "left if restored", "own error"),
+        rows=tuple(rows[:_RANKED]),
     )
 
 

@@ -22,6 +22,7 @@ from lab.graphs.runs import Run, is_real
 Pairs = dict[str, str]  # the candidate's tensor, by the reference's
 
 _CLOSE = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 5e-2, "quantised": 0.3}  # relative distances
+_NEAR_TIE = 1.5
 _REACH = 64  # unmatched tensors to look through for a partner
 _ABSORBED = 3  # ops that one node may have taken in, as a Conv takes a norm and a ReLU
 _FUTURE = 5  # steps of structure that tell siblings apart, such as query, key and value
@@ -95,10 +96,9 @@ class _Matcher:
             origin = _origin(self.theirs, other)
             if origin.name == node.name and origin.op == node.op:
                 return other
-        gaps = {other: self._distance(value, other) for other in shaped}
-        close = [other for other in shaped if gaps[other] <= self.close]
-        if close:
-            return min(close, key=lambda other: (gaps[other], other not in in_place))
+        gaps = {other: self._misfit(name, value, other) for other in shaped}
+        if close := [other for other in shaped if gaps[other] <= self.close]:
+            return min(close, key=gaps.__getitem__)
 
         def likeness(other: str) -> tuple[bool, int, float]:
             unshared = _future(self.ours, name, _FUTURE) ^ _future(self.theirs, other, _FUTURE)
@@ -145,7 +145,7 @@ class _Matcher:
 
     def _fits_later(self, name: str, value: Tensor, partner: str) -> bool:
         """Whether the partner is closer still to what our next few ops make of the tensor."""
-        gap = self._distance(value, partner)
+        gap = self._misfit(name, value, partner)
         for _ in range(_ABSORBED):
             users = self.ours.users(name)
             if len(users) != 1 or _has_successor(self.theirs, partner, users[0]):
@@ -156,7 +156,7 @@ class _Matcher:
             nodes = self.ours.between(name.__eq__, users[0].outputs[:1])
             feeds, name = {name: value}, users[0].outputs[0]
             value = self.interpreter.run(feeds, wanted=[name], nodes=nodes)[name]
-            if is_real(value) and self._distance(value, partner) < gap:
+            if is_real(value) and self._misfit(name, value, partner) < gap:
                 return True
         return False
 
@@ -165,12 +165,15 @@ class _Matcher:
         nodes = self.ours.between(self.ours.activations.__contains__, names)
         return all(self.ours.activations.isdisjoint(node.reads) for node in nodes)
 
-    def _distance(self, value: Tensor, other: str) -> float:
+    def _misfit(self, name: str, value: Tensor, other: str) -> float:
+        """Their relative distance. Noise can swamp a small bias, so in a near tie, structure wins."""
         theirs = self.candidate.real(other)
         if theirs.shape != value.shape:
             return np.inf
         a, b = _sample(value.numpy()), _sample(theirs)
-        return float(np.linalg.norm(a - b) / max(np.linalg.norm(a), np.linalg.norm(b), 1e-300))
+        distance = float(np.linalg.norm(a - b) / max(np.linalg.norm(a), np.linalg.norm(b), 1e-300))
+        goes_alike = _future(self.ours, name, 1) & _future(self.theirs, other, 1)
+        return distance if goes_alike else _NEAR_TIE * distance + 1e-12
 
 
 def _is_at_rest(graph: Graph, name: str) -> bool:

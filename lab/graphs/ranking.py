@@ -1,11 +1,12 @@
 """What each node's own error costs the final output.
 
 A few backward passes estimate it for every node at once, so the time is linear in their number.
-Where errors are large enough to act on, the costliest are then measured by a forward pass each.
+Where errors are large enough to act on, the costliest are then measured by forward passes.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -23,25 +24,40 @@ _CARRIER = torch.float32  # costs are wanted to a digit or two
 Change = Callable[[Tensor], Tensor]
 
 
-def output_costs(reference: Run, errors: Mapping[str, Array], seed: int) -> dict[str, float]:
-    """For each of the reference's tensors, how far its error alone moves the outputs.
+@dataclass(frozen=True)
+class Cost:
+    """Output errors, as shares of the outputs' RMS."""
 
-    A cost is an RMS as a share of the outputs' own. A tensor is left out if no gradient reaches
-    it, as behind a quantiser or an op without a rule.
+    alone: float | None  # from this error only; None where no gradient reaches the tensor
+    left: float | None = None  # from all the other errors together, where that was measured
+
+
+def ranked_costs(reference: Run, errors: Mapping[str, Array], seed: int) -> dict[str, Cost]:
+    """The cost of an error in each of the reference's tensors, the one most worth removing first.
+
+    Errors can cancel, so the costliest are put in order by what is left without each.
     """
-    added = {
-        name: carried(np.nan_to_num(e, posinf=0, neginf=0), _CARRIER) for name, e in errors.items()
-    }
+    finite = {name: np.nan_to_num(error, posinf=0, neginf=0) for name, error in errors.items()}
+    added = {name: carried(error, _CARRIER) for name, error in finite.items()}
     with torch.inference_mode(False), torch.enable_grad():
-        costs = _estimates(reference, added, seed)
-    costliest = sorted(costs, key=costs.__getitem__, reverse=True)[:_MEASURED]
-    if costliest and costs[costliest[0]] > _WORTH_MEASURING:
-        plain = _scaled(reference, outputs_with(reference, {}, _CARRIER))
-        for name in costliest:
-            if costs[name] > costs[costliest[0]] / 10:
-                moved = outputs_with(reference, {name: added[name].add}, _CARRIER)
-                costs[name] = float((_scaled(reference, moved) - plain).norm())
-    return costs
+        estimates = _estimates(reference, added, seed)
+    order = sorted(errors, key=lambda name: -estimates.get(name, -1))
+    costs = {name: Cost(estimates.get(name)) for name in order}
+    largest = max(estimates.values(), default=0)
+    if largest < _WORTH_MEASURING:
+        return costs
+    plain = _scaled(reference, outputs_with(reference, {}, _CARRIER))
+
+    def moved(names: Iterable[str]) -> float:
+        outputs = outputs_with(reference, {name: added[name].add for name in names}, _CARRIER)
+        return float((_scaled(reference, outputs) - plain).norm())
+
+    costliest = [name for name in order[:_MEASURED] if estimates.get(name, 0) > largest / 10]
+    left = {name: moved(added.keys() - {name}) for name in costliest}
+    measured = {
+        name: Cost(moved([name]), left[name]) for name in sorted(left, key=left.__getitem__)
+    }
+    return measured | {name: cost for name, cost in costs.items() if name not in measured}
 
 
 def outputs_with(reference: Run, changes: Mapping[str, Change], carrier: torch.dtype) -> Values:

@@ -1,0 +1,134 @@
+"""The ONNX check on pretrained ResNet-18 and MiniLM: false alarms, planted faults, int8 rankings.
+
+Run all parts, or name some: `python -m benchmarks.onnx_models correct faults ranking`.
+"""
+
+import sys
+from functools import cache
+
+import onnx
+from huggingface_hub import hf_hub_download
+
+import lab
+from benchmarks.measure import show
+from lab.graphs.conversion import converted
+from lab.graphs.export import export_bytes
+from lab.graphs.loading import read_graph
+from lab.graphs.planting import plant, sites
+from lab.ops.resnet import photo, pretrained_resnet18
+from tests.graphs.minilm import ONNX_REPOSITORY, SENTENCES, TORCH_REPOSITORY, MiniLM
+from tests.graphs.restoring import output_error, with_float_node
+
+PHOTO = {"x": photo().numpy()}
+RESNET_FAULTS = ("padding", "epsilon", "swapped_weight", "transposed_weight", "dropped_bias")
+MINILM_FAULTS = ("epsilon", "swapped_weight", "transposed_weight", "wrong_axis", "dropped_bias")
+
+
+def exported(module, feeds, exporter="torchscript", **options):
+    return onnx.load_from_string(export_bytes(module, feeds, exporter=exporter, **options))
+
+
+@cache
+def published(file="model.onnx"):
+    return onnx.load(hf_hub_download(ONNX_REPOSITORY, f"onnx/{file}"))
+
+
+def flagged(result):
+    tensors = [tensor for outcome in result.candidates for tensor in outcome.tensors]
+    return [t.name for t in tensors if t.verdict not in (None, lab.Verdict.ROUNDING)]
+
+
+def correct_files():
+    minilm = MiniLM(hf_hub_download(TORCH_REPOSITORY, "model.safetensors")).eval()
+    for name, module, feeds in (
+        ("ResNet-18", pretrained_resnet18(), PHOTO),
+        ("MiniLM", minilm, SENTENCES),
+    ):
+        for exporter in ("torchscript", "dynamo"):
+            yield f"{name} from {exporter}", exported(module, feeds, exporter), feeds, module
+    yield "MiniLM as published", published(), SENTENCES, minilm
+
+
+def correct():
+    for name, model, feeds, module in correct_files():
+        checks = {
+            "against the module": (model, module),
+            "in fp16, against fp32": (converted(model, "fp16", feeds), model),
+        }
+        for how, (candidate, reference) in checks.items():
+            result = lab.check_onnx(candidate, feeds, reference)
+            alarms = len(flagged(result)) + (result.verdict is not lab.Verdict.ROUNDING)
+            show(f"{name} {how}: alarms", alarms, at_most=0)
+            if alarms:
+                print(f"  {result.summary()} {flagged(result)}")
+
+
+def faults():
+    """Each fault goes in a third and two thirds of the way through the nodes that can take it."""
+    resnet = exported(pretrained_resnet18(), PHOTO, fold=False)
+    folded = exported(pretrained_resnet18(), PHOTO)
+    cases = [(resnet if f == "epsilon" else folded, PHOTO, f) for f in RESNET_FAULTS]
+    cases += [(published(), SENTENCES, fault) for fault in MINILM_FAULTS]
+    found = []
+    for original, feeds, fault in cases:
+        graph = read_graph(original)
+        names = list(sites(graph, fault))
+        for name in (names[len(names) // 3], names[2 * len(names) // 3]):
+            single, _ = plant(graph, fault, name)
+            for precision, model in {
+                "fp32": single,
+                "fp16": converted(single, "fp16", feeds),
+            }.items():
+                result = lab.check_onnx(model, feeds, original)
+                found.append(result.culprit == name)
+                said = result.causes[0] if found[-1] else f"MISSED. {result.summary()}"
+                print(f"  {fault} in {name}, {precision}: {said}", flush=True)
+    show(
+        f"Culprit is the planted node, of {len(found)} faults",
+        100 * sum(found) / len(found),
+        at_least=95,
+        unit="%",
+    )
+
+
+def ranking():
+    """The top entry is confirmed if restoring it helps more than restoring any of the next four."""
+    resnet = exported(pretrained_resnet18(), PHOTO)
+    int8 = published("model_quantized.onnx")
+    models = {
+        "ResNet-18 in QDQ": (
+            resnet,
+            PHOTO,
+            converted(resnet, "int8_qdq", PHOTO),
+            lambda n: converted(resnet, "int8_qdq", PHOTO, [n]),
+        ),
+        "MiniLM's published int8": (
+            published(),
+            SENTENCES,
+            int8,
+            lambda n: with_float_node(int8, published(), n),
+        ),
+    }
+    for name, (original, feeds, quantised, restored) in models.items():
+        result = lab.check_onnx(quantised, feeds, original)
+        before = output_error(quantised, original, feeds)
+        print(f"{name}, {100 * before:.3g}% off. {result.summary()}")
+        after = []
+        for node, op, _, cost, *_ in result.exhibit("ranking").rows:
+            if len(after) < 5 and op in ("Conv", "Gemm", "MatMulInteger"):
+                after.append(output_error(restored(node), original, feeds))
+                print(f"  {node} costs {100 * cost:.3g}%; restored, {100 * after[-1]:.3g}% is left")
+            elif not after:
+                print(f"  {node} heads the ranking, and cannot be restored here")
+                after.append(before)
+        show(
+            f"{name}: the top entry's place by restoring",
+            sorted(after).index(after[0]) + 1,
+            at_most=1,
+        )
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (correct, faults, ranking)}
+    for chosen in sys.argv[1:] or parts:
+        parts[chosen]()

@@ -1,0 +1,107 @@
+"""The whole ONNX check of ResNet-18 beside its peers, and its growth with the number of nodes.
+
+Each tool runs in a new process, and is timed in CPU seconds with its imports.
+"""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+from torch import nn
+
+import lab
+from benchmarks.measure import best_time, show
+from lab.graphs.export import export_bytes
+from lab.ops.resnet import photo, pretrained_resnet18
+
+LAB = """
+import lab, numpy
+assert lab.check_onnx("resnet.onnx", {"x": numpy.load("x.npy")}).verdict == "rounding"
+"""
+POLYGRAPHY = """
+import numpy, onnx, onnxruntime
+from polygraphy import constants
+from polygraphy.backend.onnx import modify_outputs
+from polygraphy.backend.onnxrt import OnnxrtRunner
+from polygraphy.comparator import Comparator
+
+model = modify_outputs(onnx.load("resnet.onnx"), constants.MARK_ALL).SerializeToString()
+runners = []
+for level in ("ORT_DISABLE_ALL", "ORT_ENABLE_ALL"):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
+    runners.append(OnnxrtRunner(onnxruntime.InferenceSession(model, options), name=level))
+Comparator.compare_accuracy(Comparator.run(runners, [{"x": numpy.load("x.npy")}]))
+"""
+VERIFICATION = """
+import numpy, torch
+from torch.onnx.verification import verify_onnx_program
+from lab.ops.resnet import pretrained_resnet18
+
+x = (torch.from_numpy(numpy.load("x.npy")),)
+program = torch.onnx.export(pretrained_resnet18(), x, dynamo=True, optimize=False)
+assert len(verify_onnx_program(program, x, compare_intermediates=True)) > 20
+"""
+
+
+def cost(script, folder):
+    """CPU seconds and peak gigabytes. The better of two runs, since the first fills caches."""
+    runs = []
+    for _ in range(2):
+        environment = {**os.environ, "PYTHONPATH": str(Path(lab.__file__).parents[1])}
+        child = subprocess.Popen(
+            [sys.executable, "-c", script],
+            cwd=folder,
+            env=environment,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+        )
+        _, status, usage = os.wait4(child.pid, 0)
+        if status:
+            raise SystemExit(f"This failed:{script}")
+        runs.append((usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 2**20))
+    return min(runs)
+
+
+def beside_peers():
+    with TemporaryDirectory() as folder:
+        lab.export(
+            pretrained_resnet18(), photo(), Path(folder, "resnet.onnx"), exporter="torchscript"
+        )
+        np.save(Path(folder, "x.npy"), photo().numpy())
+        (ours, memory), (polygraphy, _), (verification, _) = (
+            cost(s, folder) for s in (LAB, POLYGRAPHY, VERIFICATION)
+        )
+    show("ResNet-18: lab.check_onnx", ours, unit="s")
+    show("ResNet-18: Polygraphy, layer by layer", polygraphy, unit="s")
+    show(
+        "ResNet-18: torch.onnx.verification, with intermediates and its export",
+        verification,
+        unit="s",
+    )
+    show("The lab's time over Polygraphy's", ours / polygraphy, at_most=1)
+    show("torch.onnx.verification's time over the lab's", verification / ours, at_least=4)
+    show("The lab's peak memory", memory, at_most=2, unit="GB")
+
+
+def growth():
+    def seconds(blocks):
+        layers = [(nn.Linear(64, 64), nn.Tanh(), nn.LayerNorm(64)) for _ in range(blocks)]
+        net = nn.Sequential(*(layer for block in layers for layer in block))
+        model = export_bytes(net, np.ones((8, 64), np.float32), exporter="torchscript")
+        return best_time(lambda: lab.check_onnx(model, reference=model), 1, time.process_time)
+
+    show(
+        "Time for 1,500 nodes over that for 150, against a second file",
+        seconds(500) / seconds(50),
+        at_most=12,
+    )
+
+
+if __name__ == "__main__":
+    beside_peers()
+    growth()

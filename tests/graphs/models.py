@@ -1,0 +1,72 @@
+"""Small models for the tests."""
+
+import numpy as np
+import onnx
+import torch
+from torch import nn
+
+from lab.graphs.export import export_bytes
+
+
+def parsed(signature, body, opset=18, **weights):
+    """A model from ONNX's text form."""
+    header = f'<ir_version: 10, opset_import: ["": {opset}, "custom": 1]>'
+    model = onnx.parser.parse_model(f"{header} model {signature} {{ {body} }}")
+    model.graph.initializer.extend(
+        onnx.numpy_helper.from_array(np.asarray(value), name) for name, value in weights.items()
+    )
+    return model
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Conv2d(3, 8, 3, padding=1)
+        self.first, self.second = (nn.Conv2d(8, 8, 3, padding=1) for _ in range(2))
+        self.norm = nn.BatchNorm2d(8)
+        self.head = nn.Linear(8, 5)
+
+    def forward(self, x):
+        x = self.stem(x).relu()
+        x = (x + self.second(self.norm(self.first(x)).relu())).relu()
+        return self.head(x.mean((2, 3)))
+
+
+def residual(seed=0, *, trained=True):
+    """A small residual net and its inputs. An untrained norm is all but the identity."""
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(seed)
+        module = Residual().eval()
+        if trained:
+            module.norm.running_var.uniform_(0.05, 0.5)
+            module.norm.running_mean.normal_(0, 0.2)
+        return module, {"x": torch.randn(2, 3, 8, 8).numpy()}
+
+
+def exported(module, inputs, exporter="torchscript", **options):
+    return onnx.load_from_string(export_bytes(module, inputs, exporter=exporter, **options))
+
+
+def anonymous(model):
+    """A copy in which no node or inner tensor has its old name."""
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    del copy.graph.value_info[:]
+    kept = {value.name for value in copy.graph.output}
+    made = [name for node in copy.graph.node for name in node.output if name not in kept]
+    names = {name: f"t{index}" for index, name in enumerate(made)}
+    for index, node in enumerate(copy.graph.node):
+        node.name = f"n{index}"
+        node.input[:] = [names.get(name, name) for name in node.input]
+        node.output[:] = [names.get(name, name) for name in node.output]
+    return copy
+
+
+def flagged(result):
+    nodes = [t for outcome in result.candidates for t in outcome.tensors if t.role == "node"]
+    assert nodes
+    return [node.name for node in nodes if node.verdict not in (None, "rounding")]
+
+
+def notes(result):
+    return " ".join(note for holder in (result, *result.candidates) for note in holder.notes)

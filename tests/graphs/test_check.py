@@ -1,0 +1,284 @@
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import lab
+from lab.graphs import nets, trial
+from lab.graphs.conversion import converted
+from lab.graphs.exhibits import layout
+from lab.graphs.loading import read_graph
+from lab.graphs.planting import FAULTS, plant, sites
+from lab.graphs.runs import emulate_graph
+from lab.graphs.session import Session, optimised
+from lab.requests import get_arithmetic
+from tests.graphs.models import anonymous, exported, flagged, notes, parsed, residual
+from tests.graphs.restoring import output_error, with_float_node
+
+
+def encoder():
+    module, inputs = nets.build("encoder", 0)
+    return module.eval(), {name: value.numpy() for name, value in inputs.items()}
+
+
+def in_precision(model, precision, feeds):
+    return model if precision == "fp32" else converted(model, precision, feeds)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8_dynamic", "int8_qdq"])
+@pytest.mark.parametrize("make", [residual, lambda: residual(trained=False), encoder])
+def test_a_correct_file_has_no_node_flagged(make, precision):
+    module, feeds = make()
+    model = anonymous(in_precision(exported(module, feeds), precision, feeds))
+    for reference in (None, module):
+        result = lab.check_onnx(model, feeds, reference)
+        if any(cause.name == "saturation" for cause in result.causes):
+            pytest.skip("this CPU saturates int8 products")
+        assert (result.verdict, result.culprit, flagged(result)) == ("rounding", None, []), result
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("make", [residual, encoder])
+def test_the_culprit_is_the_planted_node_even_with_no_names_to_go_by(make, fault, precision):
+    module, feeds = make()
+    original = exported(module, feeds, fold=False)
+    graph = read_graph(anonymous(original))
+    for name in list(sites(graph, fault))[:3]:
+        if read_graph(original).nodes[[n.name for n in graph.nodes].index(name)].name == "/key/Add":
+            continue  # softmax ignores the keys' bias
+        model = in_precision(plant(graph, fault, name)[0], precision, feeds)
+        result = lab.check_onnx(model, feeds, original)
+        assert (result.verdict, result.culprit, flagged(result)) == ("mismatch", name, [name])
+        assert result.causes[0].name in ("attribute", "weight")
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("padding", "it has pads [2, 2, 0, 0] where the reference has [1, 1, 1, 1]"),
+        ("dropped_bias", "is all zero"),
+        ("transposed_weight", "is the reference's, transposed"),
+        ("swapped_weight", "is the reference's second.weight, which belongs to another node"),
+    ],
+)
+def test_a_fault_in_a_folded_layer_is_named_against_the_module(fault, cause):
+    module, feeds = residual()
+    model, name = plant(read_graph(exported(module, feeds)), fault, "/first/Conv")
+    result = lab.check_onnx(model, feeds, module)
+    assert (result.culprit, flagged(result)) == (name, [name])
+    assert cause in result.causes[0].text
+    assert next(n for n in result.exhibit("network").nodes if n.name == name).module == "first"
+    assert result.exhibit("ranking").rows[0][0] == name
+    assert result.candidates[0][name].map is not None
+
+
+def test_a_fault_in_a_quantised_file_is_not_excused_as_quantisation():
+    module, feeds = residual()
+    model, name = plant(read_graph(exported(module, feeds)), "padding", "/second/Conv")
+    assert lab.check_onnx(converted(model, "int8_qdq", feeds), feeds, module).culprit == name
+
+
+def test_a_fault_that_later_layers_hide_is_still_the_culprit():
+    def with_shift(shift):
+        body = "[shift] a = Add(x, b) y = Softmax(a)"
+        return parsed("(float[4,8] x) => (float[4,8] y)", body, b=np.float32(shift))
+
+    result = lab.check_onnx(with_shift(2), reference=with_shift(1))
+    assert (result.verdict, result.culprit) == ("mismatch", "shift")
+    assert result.candidates[0]["y"].verdict == "rounding"
+
+
+def test_a_scale_moved_between_layers_is_no_fault():
+    def scaled(first, second):
+        body = "[one] a = Mul(x, p) [relu] b = Relu(a) [two] c = Mul(b, q) [end] y = Tanh(c)"
+        return parsed(
+            "(float[4,8] x) => (float[4,8] y)", body, p=np.float32(first), q=np.float32(second)
+        )
+
+    assert lab.check_onnx(scaled(4, 0.5), reference=scaled(1, 2)).verdict == "rounding"
+    assert lab.check_onnx(scaled(4, 0.6), reference=scaled(1, 2)).verdict == "mismatch"
+
+
+def test_an_extra_or_missing_node_is_named():
+    ports = "(float[4,8] x) => (float[4,8] y)"
+    plain = parsed(ports, "a = Sin(x) b = Exp(a) y = Neg(b)")
+    extra = parsed(ports, "a = Sin(x) [extra] r = Relu(a) b = Exp(r) y = Neg(b)")
+    assert lab.check_onnx(extra, reference=plain).culprit == "extra"
+    assert "Relu" in lab.check_onnx(plain, reference=extra).causes[0].text
+
+
+@pytest.mark.parametrize("make", [residual, encoder])
+def test_the_runtimes_optimised_file_agrees_either_way_round(make):
+    module, feeds = make()
+    before = exported(module, feeds, fold=False)
+    after = optimised(before)
+    assert any(node.domain == "com.microsoft" for node in after.graph.node)
+    for model, reference in ((after, before), (before, after)):
+        result = lab.check_onnx(model, feeds, reference)
+        assert (result.verdict, flagged(result)) == ("rounding", []), result
+
+
+def test_a_wrong_optimisation_is_found_although_observing_turns_it_off(monkeypatch):
+    module, feeds = residual()
+    model = exported(module, feeds)
+    spoilt, name = plant(read_graph(model), "padding", "/first/Conv")
+    monkeypatch.setattr(trial, "Session", lambda _: Session(spoilt))
+    monkeypatch.setattr(trial, "optimised", lambda _: optimised(spoilt))
+    result = lab.check_onnx(model, feeds)
+    assert (result.verdict, result.culprit, result.causes[0].name) == (
+        "mismatch",
+        name,
+        "optimisation",
+    )
+    assert "FusedConv" in result.summary()
+    assert "Observing changes the result" in notes(result)
+
+
+RMS_NORM = "[square] s = Mul(x, x) m = ReduceMean(s) r = Sqrt(m) y = Div(x, r)"
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float"])
+def test_emulation_shows_the_overflow_that_the_cpu_hides(dtype):
+    model = parsed(f"({dtype}[2] x) => ({dtype}[2] y)", RMS_NORM)
+    result = lab.check_onnx(model, {"x": np.float32([300, -300])}, arithmetic="fp16")
+    assert (result.verdict, result.culprit) == ("mismatch", "square")
+    assert "the square overflows fp16" in result.summary()
+    assert result.candidate("emulated fp16")["y"].metrics.worst.actual == 0
+    assert result.candidate("ONNX Runtime").verdict == "rounding"
+
+
+def test_an_fp16_file_that_only_the_cpu_saves_says_so_unasked():
+    model = parsed("(float16[2] x) => (float16[2] y)", RMS_NORM)
+    assert (
+        "the square overflows fp16"
+        in lab.check_onnx(model, {"x": np.float16([300, -300])}).summary()
+    )
+
+
+def test_keeping_the_square_in_float32_cures_the_overflow():
+    body = "w = Cast<to = 1>(x) s = Mul(w, w) m = ReduceMean(s) r = Sqrt(m) h = Cast<to = 10>(r) y = Div(x, h)"
+    model = parsed("(float16[2] x) => (float16[2] y)", body)
+    result = lab.check_onnx(model, {"x": np.float16([300, -300])}, arithmetic="fp16")
+    assert result.verdict == "rounding", result
+
+
+def test_a_clamped_constant_is_a_note_unless_it_moves_the_output():
+    def halved(body):
+        big = np.float32([0, 0, 0, -1e30])
+        model = parsed("(float[3,4] x) => (float[3,4] y)", body, big=big)
+        return lab.check_onnx(converted(model, "fp16", {}), reference=model)
+
+    mask = halved("[add] a = Add(x, big) y = Softmax(a)")
+    assert (mask.verdict, flagged(mask)) == ("rounding", [])
+    assert "clamped" in notes(mask)
+    felt = halved("[add] a = Add(x, big) b = Abs(a) y = Log(b)")
+    assert (felt.verdict, felt.culprit) == ("mismatch", "add")
+    assert "clamped" in felt.causes[0].text
+
+
+def test_int8_pairs_are_summed_exactly_and_their_saturation_is_named():
+    weights = np.int8([[127], [127]])
+    model = parsed(
+        "(uint8[1,2] x) => (int32[1,1] y)", "[product] y = MatMulInteger(x, w)", w=weights
+    )
+    feeds = {"x": np.uint8([[255, 255]])}
+    result = lab.check_onnx(model, feeds, arithmetic="int8-pair16")
+    worst = result.candidate("emulated int8-pair16")["y"].metrics.worst
+    assert (worst.expected, worst.actual) == (64770, 32767)
+    assert (result.culprit, result.causes[0].name) == ("product", "saturation")
+    native = result.candidate("ONNX Runtime")
+    assert (native.verdict == "rounding") == (Session(model).run(feeds)["y"].item() == 64770)
+
+
+def test_a_range_calibrated_on_other_data_is_named_as_saturation():
+    module, feeds = residual()
+    model = converted(exported(module, feeds), "int8_qdq", {"x": feeds["x"] / 10})
+    result = lab.check_onnx(model, feeds, module)
+    assert (result.culprit, result.causes[0].name) == ("/stem/Conv", "saturation")
+
+
+def test_restoring_the_top_layer_of_the_ranking_helps_most():
+    generator = torch.Generator().manual_seed(0)
+    module = nn.Sequential(*(nn.Linear(32, 32, bias=False) for _ in range(4))).eval()
+    for layer in module:
+        layer.weight.data = torch.randn(32, 32, generator=generator)
+    module[2].weight.data[0, 0] = 30  # coarsens the whole layer's grid
+    feeds = {"input": torch.randn(16, 32, generator=generator).numpy()}
+    original = exported(module, feeds)
+    quantised = converted(original, "int8_dynamic", feeds)
+    ranked = [row[0] for row in lab.check_onnx(quantised, feeds, original).exhibit("ranking").rows]
+    left = [output_error(with_float_node(quantised, original, n), original, feeds) for n in ranked]
+    assert len(ranked) == 4
+    assert left[0] == min(left) < output_error(quantised, original, feeds)
+
+
+def test_tf32_is_told_from_fp32():
+    model = parsed(
+        "(float[64,64] x) => (float[64,64] y)", "y = MatMul(x, w)", w=np.eye(64, dtype="f")
+    )
+    feeds = {"x": np.full((64, 64), 1 + 2**-12, np.float32)}
+    assert (
+        emulate_graph(read_graph(model), feeds, get_arithmetic("tf32"), 0).values["y"] == 1
+    ).all()
+    assert lab.check_onnx(model, feeds).candidates[0]["y"].metrics.max_error == 0
+
+
+def test_a_batch_size_baked_into_a_dynamic_model_shows_at_the_second_size():
+    body = "[flatten] f = Reshape(x, shape) y = Relu(f)"
+    model = parsed("(float[batch,2,3] x) => (float[batch,6] y)", body, shape=np.int64([1, 6]))
+    result = lab.check_onnx(model)
+    assert [outcome.verdict for outcome in result.candidates] == ["rounding", "mismatch"]
+    assert result.culprit == "flatten"
+    assert "batch = 2" in result.summary()
+
+
+def test_generated_indices_and_masks_suit_the_graph():
+    module, feeds = encoder()
+    model = exported(
+        module, feeds, dynamic_axes={name: {0: "batch", 1: "length"} for name in feeds}
+    )
+    result = lab.check_onnx(model, reference=module)
+    assert [outcome.verdict for outcome in result.candidates] == ["rounding", "rounding"]
+
+
+def test_an_op_without_a_rule_is_run_elsewhere_and_reported():
+    module = nn.LSTM(4, 6).eval()
+    feeds = {"input": np.random.default_rng(0).standard_normal((5, 2, 4), np.float32)}
+    result = lab.check_onnx(exported(module, feeds), feeds)
+    assert result.verdict == "rounding", result
+    assert "LSTM is not modelled: it ran in onnx.reference" in notes(result)
+
+
+def test_a_module_that_no_export_reproduces_still_judges_the_outputs():
+    class TwoFaced(nn.Module):
+        def forward(self, x):
+            return x.sin() if torch.onnx.is_in_onnx_export() else x.cos()
+
+    module, feeds = TwoFaced(), {"x": np.float32([1, 2, 3])}
+    result = lab.check_onnx(exported(module, feeds), feeds, module)
+    assert result.verdict == "mismatch"
+    assert "No export of the module reproduces it" in notes(result)
+
+
+def test_checking_leaves_its_arguments_and_the_generators_alone():
+    module, feeds = residual()
+    model = exported(module, feeds)
+    module.train()
+    before = model.SerializeToString(), torch.get_rng_state(), module.norm.running_mean.clone()
+    first, second = (lab.check_onnx(model, reference=module) for _ in range(2))
+    assert first.to_dict() == second.to_dict()
+    assert model.SerializeToString() == before[0]
+    assert torch.equal(torch.get_rng_state(), before[1])
+    assert module.training
+    assert torch.equal(module.norm.running_mean, before[2])
+
+
+def test_no_two_nodes_are_drawn_in_one_place():
+    random = np.random.default_rng(0)
+    parents = [
+        random.integers(max(i - 6, 0), i, min(i, 2)).tolist() if i else [] for i in range(500)
+    ]
+    places = layout(parents)
+    assert len(set(places)) == 500
+    assert all(places[p][0] < places[i][0] for i, some in enumerate(parents) for p in some)
