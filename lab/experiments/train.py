@@ -1,10 +1,8 @@
 """Training side by side, from a request or from the user's own module."""
 
 import math
-import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import chain, islice, pairwise
+from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 from torch import nn
@@ -16,23 +14,19 @@ from lab.progress import SILENT, Cancelled, Listener, Progress
 from lab.requests import Training
 from lab.requests.base import suggestion
 from lab.requests.policy import Descent, Policy
-from lab.results import Outcome, Result, Verdict
-from lab.results.outcome import overall_answer, overall_verdict
-from lab.training.appendix import Appendix, Follower
-from lab.training.batches import UNSIZED_STEPS, as_batch, as_batches
+from lab.results import Result
+from lab.training.appendix import Follower
+from lab.training.batches import as_batch, as_batches
 from lab.training.entrants import entrants_for, given_optimiser, plain_module, respelled
 from lab.training.execution import FLOAT64
-from lab.training.exhibits import exhibits_of
-from lab.training.findings import final_loss, outcome_of
+from lab.training.experiment import Experiment
 from lab.training.learner import Schedule, Setup
-from lab.training.passes import Batch, Loss
+from lab.training.passes import Loss
 from lab.training.policy import MakeOptimiser, optimiser_for
 from lab.training.quantised import Deployment, quantised
 from lab.training.side_by_side import SideBySide
 from lab.training.tasks import Task, task_for
 from lab.verdict.promotion import repeatable
-
-_SECONDS_BETWEEN_PARTIALS = 0.5
 
 
 def run(request: Training, progress: Progress = SILENT) -> Result:
@@ -48,7 +42,7 @@ def run(request: Training, progress: Progress = SILENT) -> Result:
         followers.append(Deployment(runs, task.module, request.quantiser))
     if request.save_at:
         followers.append(RoundTrip(runs.candidates[0], request.save_at, request.stale_save))
-    experiment = _Experiment(runs, request.steps, followers, list(task.notes), request.to_dict())
+    experiment = Experiment(runs, request.steps, followers, list(task.notes), request.to_dict())
     return experiment.complete(islice(task.batches, request.steps), progress)
 
 
@@ -110,7 +104,7 @@ def train(
         followers: list[Follower] = [RoundTrip(runs.candidates[0], save_at)] if save_at else []
         notes = [] if module.training else ["The module is in evaluation mode, and trained so."]
         try:
-            return _Experiment(runs, steps, followers, notes).complete(stream, Progress(keeper))
+            return Experiment(runs, steps, followers, notes).complete(stream, Progress(keeper))
         except (KeyboardInterrupt, Cancelled):
             if keeper.partial is None:
                 raise
@@ -128,83 +122,6 @@ class _Keeper:
         self.partial = partial or self.partial
         if self.listener:
             self.listener(done, text, partial)
-
-
-@dataclass
-class _Experiment:
-    runs: SideBySide
-    steps: int | None
-    followers: list[Follower]
-    notes: list[str] = field(default_factory=list)
-    request: dict[str, Any] | None = None
-
-    def complete(self, batches: Iterator[Batch], progress: Progress) -> Result:
-        """Train to the end, reporting the result so far now and then."""
-        taken, due = 0, 0.0
-        for taken, (batch, following) in enumerate(pairwise(chain(batches, [None])), start=1):
-            assert batch is not None
-            self.runs.advance(batch, is_last=following is None)
-            if not self.runs.reference.is_alive:
-                break
-            for follower in self.followers:
-                follower.follow(batch)
-            partial, start = None, time.monotonic()
-            if start >= due and progress.listener:
-                partial = self._so_far(taken)
-                # A long run's result takes longer to build, and must not crowd out the training.
-                due = start + max(_SECONDS_BETWEEN_PARTIALS, 20 * (time.monotonic() - start))
-            progress(taken / (self.steps or UNSIZED_STEPS), f"Step {taken}", partial)
-        self._note_length(taken)
-        return self._result([follower.conclude() for follower in self.followers])
-
-    def _note_length(self, taken: int) -> None:
-        if not taken:
-            raise LabError("batches: there are none. A generator can be gone through only once.")
-        if self.steps and taken < self.steps and self.runs.reference.is_alive:
-            self.notes.append(f"The batches ran out after {taken} of {self.steps} steps.")
-        if not self.steps and taken == UNSIZED_STEPS:
-            self.notes.append(f"Stopped after {taken} batches. Give steps to train for longer.")
-
-    def _so_far(self, taken: int) -> Result:
-        """A run that has been sound so far is not yet known to be sound."""
-        result = self._result([])
-        verdict = Verdict.worst([result.verdict, Verdict.INCONCLUSIVE])
-        out_of = f" of {self.steps}" if self.steps else ""
-        finding = result.answer.partition(": ")[2]
-        answer = f"{verdict.capitalize()} after {taken}{out_of} steps: {finding}"
-        return result.model_copy(update={"verdict": verdict, "answer": answer})
-
-    def _result(self, appendices: Sequence[Appendix]) -> Result:
-        runs = self.runs
-        trained = [outcome_of(candidate, runs.reference) for candidate in runs.candidates]
-        outcomes = [*trained, *(outcome for a in appendices for outcome in a.outcomes)]
-        return Result(
-            title=Training.title,
-            verdict=overall_verdict(outcomes),
-            answer=self._answer(trained, appendices),
-            candidates=tuple(outcomes),
-            exhibits=(*exhibits_of(runs), *(e for a in appendices for e in a.exhibits)),
-            notes=(*self.notes, *(note for a in appendices for note in a.notes)),
-            files={name: file for a in appendices for name, file in a.files.items()},
-            request=self.request,
-            seed=runs.reference.learner.setup.seed,
-        )
-
-    def _answer(self, trained: Sequence[Outcome], appendices: Sequence[Appendix]) -> str:
-        outcomes = [*trained, *(outcome for a in appendices for outcome in a.outcomes)]
-        sound = [outcome.label for outcome in trained if outcome.verdict is Verdict.ROUNDING]
-        if overall_verdict(outcomes) is not Verdict.ROUNDING:
-            stay = f"{' and '.join(sound)} {'stay' if len(sound) > 1 else 'stays'} inside the band"
-            clauses = [overall_answer(outcomes).removesuffix(".")]
-            clauses += [stay] if 0 < len(sound) < len(trained) else []
-        else:
-            end = final_loss(self.runs.reference)
-            gaps = [abs(final_loss(candidate) - end) for candidate in self.runs.candidates]
-            worst = trained[gaps.index(max(gaps))]
-            which = f"even in {worst.label}, the furthest of {len(trained)} candidates, "
-            clauses = [f"Rounding: {which if len(trained) > 1 else ''}{worst.reason}"]
-            clauses += [appendix.clause for appendix in appendices if appendix.clause]
-        return "; ".join(clauses) + "."
 
 
 def _cosine(steps: int) -> Schedule:

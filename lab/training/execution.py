@@ -1,6 +1,5 @@
 """Where and in what arithmetic a module runs."""
 
-import copy
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -10,9 +9,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from lab.arithmetic.emulation import Emulation
-from lab.errors import LabError, first_line
 from lab.formats import Format, format_of
 from lab.requests import Arithmetic
+from lab.verdict.copies import copy_module
 from lab.verdict.promotion import promoted
 
 Tree = TypeVar("Tree")
@@ -52,13 +51,7 @@ class Execution:
 
     def adopt(self, module: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
         """A copy of the module that runs here."""
-        try:
-            own = copy.deepcopy(module)
-        except Exception as error:
-            raise LabError(
-                f"module: each run needs its own copy, but copy.deepcopy failed: "
-                f"{first_line(error)}. Remove what cannot be copied."
-            ) from error
+        own = copy_module(module)
         own.zero_grad()
         return own.to(self.device, dtype or self.dtype)
 

@@ -52,13 +52,12 @@ def _marks(candidate: Candidate, reference: Run) -> Iterator[Mark]:
 def _bands(runs: SideBySide) -> Iterator[Series]:
     """One for each pair of twins, in the colour of the first candidate that it serves."""
     first = {id(candidate.twins): candidate for candidate in reversed(runs.candidates)}
-    for candidate in reversed(first.values()):
-        limits = candidate.band(runs.reference)
-        gaps = gap(candidate.losses, runs.reference.losses)
-        # A log axis has no zero to fill from.
-        floor = min(np.nanmin(limits, initial=np.inf) / 100, gaps[gaps > 0].min(initial=np.inf))
-        low = np.full(len(limits), floor)
-        yield over_steps(candidate.label, limits, style="band", low=low)
+    bands = {c.label: c.band(runs.reference) for c in reversed(first.values())}
+    gaps = [gap(candidate.losses, runs.reference.losses) for candidate in runs.candidates]
+    drawn = np.concatenate([*gaps, *(limits / 10 for limits in bands.values())])
+    floor = drawn[drawn > 0].min(initial=1.0)  # a log axis has no zero to fill from
+    for label, limits in bands.items():
+        yield over_steps(label, limits, style="band", low=np.full(len(limits), floor))
 
 
 def _summary(runs: SideBySide) -> Table:

@@ -12,6 +12,11 @@ from lab.training.runs import Candidate, Run
 
 _NOTABLE = 0.05  # the least share of gradients, updates or steps whose loss is named as a cause
 _BLOWN_UP = 10  # times the first loss
+_NEARLY_ALL = 0.9
+_UNSTABLE = Cause(
+    name="unstable",
+    text="the float64 reference blows up too, so check the data and lower the learning rate",
+)
 _DIVERGENCE = {
     "output": "the output of {} is not finite",
     "loss": "the loss is not finite",
@@ -38,7 +43,7 @@ def outcome_of(candidate: Candidate, reference: Run) -> Outcome:
         evidence="" if is_native else candidate.arithmetic.evidence,
         status="failed" if candidate.failure else "ran",
         tensors=candidate.probe.tensors if candidate.probe else (),
-        notes=tuple(_notes(candidate)),
+        notes=tuple(_notes(candidate, finding)),
         **finding._asdict(),
     )
 
@@ -86,7 +91,7 @@ def _wrong(candidate: Candidate, reference: Run) -> _Finding:
         effect = "though the loss stays inside the rounding band"
     update, probe, step = candidate.wrong_update, candidate.probe, wrong_step(candidate)
     if update and update.step == step:
-        what = f"update is off by {100 * update.size:.2g}%"
+        what = f"update is off by {100 * update.size:.3g}%"
     else:
         what = "pass is beyond its rounding budget"
     causes = [update.cause] if update else []
@@ -98,11 +103,10 @@ def _wrong(candidate: Candidate, reference: Run) -> _Finding:
 
 
 def _diverged(candidate: Candidate, reference: Run, divergence: Divergence) -> _Finding:
-    reason, losses = f"the run {describe(divergence)}", reference.losses[: divergence.step]
+    reason = f"the run {describe(divergence)}"
     culprit = None if divergence.what == "loss" else divergence.layer
-    if len(losses) < divergence.step or losses[-1] - losses[0] > _BLOWN_UP * abs(losses[0]):
-        text = "the float64 reference blows up too, so check the data and lower the learning rate"
-        return _Finding(Verdict.INCONCLUSIVE, reason, (Cause(name="unstable", text=text),), culprit)
+    if _blows_up(reference):
+        return _Finding(Verdict.INCONCLUSIVE, reason, (_UNSTABLE,), culprit)
     learner = candidate.learner
     storage, scale = learner.setup.execution.storage, learner.scale.value
     if divergence.what == "gradient" and scale > 1:
@@ -128,19 +132,31 @@ def _drifted(candidate: Candidate, reference: Run, step: int) -> _Finding:
 
 
 def _stayed(candidate: Candidate, reference: Run) -> _Finding:
-    ends, losses = _ends(candidate, reference), reference.losses
-    if all(step.skipped for step in candidate.steps):
-        reason = "every step was skipped, so train for longer or start from a lower loss scale"
-        return _Finding(Verdict.INCONCLUSIVE, reason, tuple(_losses(candidate)))
-    noise, signal = float(np.median(candidate.band(reference))) / MARGIN, float(np.ptp(losses))
-    if len(losses) > 1 and not noise < max(signal / 2, 1e-3 * abs(losses).max()):
+    ends, losses, lost = _ends(candidate, reference), reference.losses, tuple(_losses(candidate))
+    if _blows_up(reference):
+        return _Finding(Verdict.INCONCLUSIVE, f"the loss {ends}", (_UNSTABLE,))
+    cost, signal = abs(final_loss(candidate) - final_loss(reference)), float(np.ptp(losses))
+    # 5% of the loss, unless that is a trifle of how far it moved, or much of it.
+    notable = np.clip(0.05 * abs(final_loss(reference)), 0.01 * signal, 0.1 * signal or np.inf)
+    matters = cost > notable
+    if lost and (matters or lost[0].fit > _NEARLY_ALL):
+        reason = f"the loss {ends}, but the run is too short to leave the rounding band"
+        return _Finding(Verdict.INCONCLUSIVE, reason, lost)
+    noise = np.maximum(np.median(candidate.band(reference)) / MARGIN, cost)
+    if len(losses) > 1 and not noise <= signal / 2:
         reason = f"rounding alone moves the loss about as far as training does: it {ends}"
-        return _Finding(Verdict.INCONCLUSIVE, reason, tuple(_losses(candidate)))
-    cost = abs(final_loss(candidate) - final_loss(reference))
-    matters = cost > max(0.05 * abs(final_loss(reference)), 0.01 * signal)
+        return _Finding(Verdict.INCONCLUSIVE, reason, lost)
     effect = "but rounding this coarse matters" if matters else "so it does not matter here"
     stays = f"the loss stays inside the rounding band for {len(losses)} steps"
     return _Finding(Verdict.ROUNDING, f"{stays} and {ends}, {effect}")
+
+
+def _blows_up(reference: Run) -> bool:
+    """Whether the loss has grown for good, which one outlying batch does not do."""
+    losses = reference.losses
+    if reference.learner.divergence:
+        return True
+    return bool(np.median(losses[-5:]) - losses[0] > _BLOWN_UP * abs(losses[0]))
 
 
 def _ends(candidate: Candidate, reference: Run) -> str:
@@ -178,8 +194,13 @@ def _measured_losses(candidate: Candidate) -> Iterator[Cause]:
     yield Cause(name="skipped_steps", text=f"it skips {share:.0%} of its steps", fit=share)
 
 
-def _notes(candidate: Candidate) -> Iterator[str]:
+def _notes(candidate: Candidate, finding: _Finding) -> Iterator[str]:
     yield from candidate.notes
+    if finding.verdict is Verdict.ROUNDING:
+        yield from (f"It has not shown in the loss, but {cause}." for cause in _losses(candidate))
+    if ended := next((twin for twin in candidate.twins if not twin.is_alive), None):
+        how = describe(ended.learner.divergence) if ended.learner.divergence else ended.failure
+        yield f"The band ends early, since a run that measures it stopped: {how}."
     if candidate.probe:
         yield (
             f"Steps judged by themselves, from the reference's state: "

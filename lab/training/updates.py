@@ -24,7 +24,7 @@ from lab.training.learner import Learner
 from lab.training.policy import MakeOptimiser, Weights
 
 _SAME = 1e-6  # of an update's size: an optimiser may keep its constants in float32
-_EXPLAINS = 0.99
+_EXPLAINS = 0.9999  # in float64 the true cause leaves next to nothing
 _MORE_STEPS = 2  # many rules make the same first update, so the cause is sought again after these
 
 _FORMULAS: dict[str, tuple[Callable[..., Any], optim.Convention, str]] = {
@@ -77,7 +77,7 @@ class Update:
     """One update of the reference, with all that another optimiser needs to make it too."""
 
     before: Tensor
-    state: dict[int, Any]  # the optimiser's, before
+    state: dict[str, Any]  # the optimiser's before it, by parameter
     gradients: dict[str, Tensor]
     rate: float
     after: Tensor
@@ -92,12 +92,12 @@ class Update:
 def await_update(reference: Learner) -> Callable[[], Update]:
     """Call this before the reference's step, and what it returns afterwards."""
     weights, rate = reference.weights, reference.rate
-    saved = copy.deepcopy(weights.state_dict())
+    before, states = weights.vector.clone(), weights.optimiser.state
+    state = {name: copy.deepcopy(states[t]) for name, t in weights.tensors.items() if t in states}
 
     def update() -> Update:
         gradients = {n: t.grad for n, t in weights.tensors.items() if t.grad is not None}
-        state = saved["optimiser"]["state"]
-        return Update(saved["vector"], state, gradients, rate, weights.vector.clone())
+        return Update(before, state, gradients, rate, weights.vector.clone())
 
     return update
 
@@ -134,9 +134,8 @@ class Shadow:
         """The recent residuals that another formula, or other settings, would have left."""
         weights = self._weights_for(make or self.reference.setup.optimiser)
         groups = weights.optimiser.param_groups
-        tensors = [tensor for group in groups for tensor in group["params"]]
-        for index, state in self._recent[0][0].state.items():
-            weights.optimiser.state[tensors[index]] = copy.deepcopy(state)
+        for name, state in self._recent[0][0].state.items():
+            weights.optimiser.state[weights.tensors[name]] = copy.deepcopy(state)
         for group in groups:
             settings = _spread(group) | changes
             group.update({name: settings[name] for name in group})

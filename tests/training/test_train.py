@@ -58,6 +58,17 @@ def test_dropout_and_shuffling_are_shared_and_nothing_of_the_users_changes():
     assert torch.equal(torch.get_rng_state(), generator)
 
 
+def test_an_optimiser_that_is_under_way_is_carried_on_for_the_weights_that_it_holds():
+    module = model()
+    optimiser = torch.optim.Adam(module[2].parameters(), lr=0.01)
+    module(batches()[0][0]).sum().backward()
+    optimiser.step()
+    result = train("torch-fp32", module=module, optimizer=optimiser)
+    assert losses(result, "torch-fp32").tolist() == own_loop(
+        module, lambda _: optimiser, torch.float32
+    )
+
+
 def test_a_transformer_with_casts_class_weights_and_keywords_trains():
     class Tagger(nn.Module):
         def __init__(self):

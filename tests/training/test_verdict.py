@@ -102,7 +102,7 @@ def test_an_overflow_is_a_finding_with_its_step_and_layer():
     module = model(nn.ReLU(), nn.Identity())
     nn.init.constant_(module[3].weight, 20.0)
     result = train("fp16+scale=0.001", "bf16", module=module, data=data)
-    assert result.candidates[0].verdict != "rounding"
+    assert (result.verdict, result.causes[0].name) == ("mismatch", "overflow")
     assert (row(result, "fp16+scale=0.001")["diverges at"], result.culprit) == (5, "3")
     assert len(losses(result, "bf16")) == 8
 
@@ -135,6 +135,11 @@ def test_fp16_optimiser_state_is_named_when_it_wrecks_a_run():
     nn.init.zeros_(module[2].weight), nn.init.zeros_(module[2].bias)
     result = train("fp32+state=fp16", module=module, data=data, steps=20, lr=1e-4)
     assert (result.verdict, result.causes[0].name) == ("mismatch", "optimiser_state")
+
+
+def test_a_run_too_short_to_show_its_stall_is_not_called_sound():
+    result = train("bf16+no-master", optimiser="sgd", lr=1e-6)
+    assert (result.verdict, result.causes[0].name) == ("inconclusive", "stall")
 
 
 def test_a_candidate_that_raises_takes_no_other_with_it():
