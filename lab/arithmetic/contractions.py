@@ -53,7 +53,8 @@ def _geometry(call: Call) -> Geometry:
     axes = call["weight"].ndim - 2
 
     def per_axis(name: str) -> tuple[int, ...]:
-        return tuple(call[name]) * (axes // len(call[name]))
+        values: tuple[int, ...] = tuple(call[name])
+        return values * axes if len(values) == 1 else values
 
     return Geometry(
         stride=per_axis("stride"),
@@ -86,7 +87,7 @@ def _convolution_backward(mode: ArithmeticMode, call: Call) -> tuple[Tensor | No
     )
 
 
-CONTRACTIONS: dict[str, Callable[["ArithmeticMode", Call], Any]] = {
+CONTRACTIONS: dict[str, Callable[[ArithmeticMode, Call], Any]] = {
     **dict.fromkeys(("mm", "bmm", "mv", "dot", "vdot"), _plain),
     **dict.fromkeys(("addmm", "addmv", "addbmm", "baddbmm"), _biased),
     "_addmm_activation": _activated,

@@ -31,7 +31,7 @@ def fused(function: Callable[..., Results], *tensors: Tensor | None) -> Results:
     if mode is None:
         results = _native(function, tensors)
     else:
-        results = _Region.apply(mode, function, *tensors)
+        results = _Region.apply(mode, function, *tensors)  # type: ignore[no-untyped-call]
     return results
 
 
@@ -65,8 +65,8 @@ class _NarrowOperands(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func not in _CONTRACTIONS:
             return func(*args, **(kwargs or {}))
-        operands = [_RoundValue.apply(operand, self.dtype) for operand in args[:2]]
-        return _RoundGradient.apply(func(*operands, *args[2:], **(kwargs or {})), self.dtype)
+        operands = [_RoundValue.apply(operand, self.dtype) for operand in args[:2]]  # type: ignore[no-untyped-call]
+        return _RoundGradient.apply(func(*operands, *args[2:], **(kwargs or {})), self.dtype)  # type: ignore[no-untyped-call]
 
 
 class _RoundValue(torch.autograd.Function):

@@ -51,17 +51,22 @@ COMPOUND = NORMS | _names("""
     tanh_backward var var_mean
 """)
 
+# Other kernels that combine many values into each result, in an order of their own.
+GATHERING = _names("""
+    _embedding_bag _embedding_bag_backward _embedding_bag_forward_only _index_put_impl
+    _unsafe_index_put col2im cumprod embedding_dense_backward index_add index_put linalg_vector_norm
+    norm prod scatter_add scatter_reduce unfold_backward
+""")
+
 # Besides the pointwise ops and reductions that torch tags: kernels that round once, on output.
-KERNELS = _names("""
-    _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward _index_put_impl _prelu_kernel
-    _prelu_kernel_backward _transform_bias_rescale_qkv _unsafe_index_put
-    adaptive_max_pool2d_backward add addr arange avg_pool2d_backward avg_pool3d_backward col2im
-    cumprod div embedding_dense_backward floor_divide hardsigmoid_backward index_add index_put
-    leaky_relu leaky_relu_backward linspace max_pool2d_with_indices_backward
-    max_pool3d_with_indices_backward mul native_dropout native_dropout_backward nll_loss2d_backward
-    nll_loss_backward norm normal rand rand_like randn randn_like reflection_pad1d_backward
-    reflection_pad2d_backward replication_pad1d_backward replication_pad2d_backward scatter_add
-    sqrt sub unfold_backward uniform upsample_bicubic2d upsample_bicubic2d_backward
+KERNELS = GATHERING | _names("""
+    _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward _prelu_kernel _prelu_kernel_backward
+    _transform_bias_rescale_qkv adaptive_max_pool2d_backward add addr arange avg_pool2d_backward
+    avg_pool3d_backward div floor_divide hardsigmoid_backward leaky_relu leaky_relu_backward
+    linspace max_pool2d_with_indices_backward max_pool3d_with_indices_backward mul native_dropout
+    native_dropout_backward nll_loss2d_backward nll_loss_backward normal rand rand_like randn
+    randn_like reflection_pad1d_backward reflection_pad2d_backward replication_pad1d_backward
+    replication_pad2d_backward sqrt sub uniform upsample_bicubic2d upsample_bicubic2d_backward
     upsample_bilinear2d upsample_bilinear2d_backward upsample_linear1d upsample_linear1d_backward
     upsample_nearest1d_backward upsample_nearest2d_backward
 """)

@@ -29,7 +29,7 @@ class ArithmeticMode(TorchDispatchMode, ABC):
     opens_compound_ops = False  # whether a norm, say, rounds after each of its steps
 
     def __init__(self, arithmetic: Arithmetic) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.arithmetic = arithmetic
         self.storage = arithmetic.storage_format
         self.unmodelled: set[str] = set()  # ops without a rule, which are only rounded on output

@@ -1,6 +1,6 @@
 """Finding the op at which a run goes wrong, by redoing each op in float64 on the same inputs."""
 
-from collections import Counter
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -26,15 +26,15 @@ class Audit(TorchDispatchMode):
     """Watches a native or emulated run without changing it."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.overflow: str | None = None  # the first op that is finite only in float64
         self.undefined: str | None = None  # the first that is not finite even there, such as 0 / 0
-        self._errors: Counter[str] = Counter()
+        self._errors: dict[str, float] = defaultdict(float)
 
     @property
     def least_accurate(self) -> str | None:
         """The op whose calls add the most relative error between them."""
-        return self._errors.most_common(1)[0][0] if self._errors else None
+        return max(self._errors, key=self._errors.__getitem__, default=None)
 
     def __torch_dispatch__(
         self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None

@@ -87,11 +87,11 @@ class Spread:
 
     def _scale_limit(self, smooth_energy: float, storage: Format) -> float:
         """Flips widen the RMS limit a lot, but they hardly scale a tensor, as many bugs do."""
-        if self.expected.numel() < 256 or not self.scales:
+        if self.expected.numel() < 16 or not self.scales:
             return inf
         smooth, flips = torch.tensor(self.scales).square().mean(0).sqrt().tolist()
-        # Equal values round alike, so all of the smooth error may point one way.
-        coherent = sqrt(smooth_energy * _dot(self.along, self.along))
+        # Equal values round alike, so much of the smooth error may point one way.
+        coherent = 0.6 * sqrt(smooth_energy * _dot(self.along, self.along))
         return float(max(_SCALE * storage.unit_roundoff, coherent) + _WORST * smooth + 1.5 * flips)
 
     def _freedom(self) -> float:

@@ -67,7 +67,8 @@ def _calls(trial: Trial, modules: dict[str, nn.Module]) -> list[tuple[str, Any, 
         started.append(pytree.tree_map_only(Tensor, keep, (args, kwargs)))
 
     def after(name: str, *_: Any) -> None:
-        calls.append((name, *started.pop()))
+        args, kwargs = started.pop()
+        calls.append((name, args, kwargs))
 
     hooks = []
     try:

@@ -47,7 +47,8 @@ def scatter(tensor: Tensor, spread: Tensor, gain: float, seed: int) -> None:
 @contextmanager
 def _flat(tensor: Tensor) -> Iterator[NDArray[Any]]:
     """The values in the order of their memory, which is the same in both runs of a pair."""
-    ordered = tensor.detach().permute(sorted(range(tensor.ndim), key=lambda i: -tensor.stride(i)))
+    strides = tensor.stride()
+    ordered = tensor.detach().permute(sorted(range(tensor.ndim), key=lambda i: -strides[i]))
     dense = ordered.contiguous()
     yield dense.numpy().reshape(-1)
     if dense is not ordered:
@@ -90,7 +91,7 @@ def _jitter(
         is_inexact = (bits & low_bits) != 0 or size < least_normal * epsilon * (1 << _SPARE_BITS)
         noise = gain * width * _uniform(key, seed)
         values[i] = value + noise if is_inexact and size < largest else value
-        beyond += largest < size < np.inf
+        beyond += int(largest < size < np.inf)
     return beyond
 
 

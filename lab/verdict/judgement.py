@@ -90,7 +90,8 @@ def _diff(
         return diff.model_copy(update={"verdict": verdict})
     budget, error = residual.budgets[name], residual.errors[name]
     shares, rms_share = budget.use(error)
-    flips = (error.abs() > budget.smooth_limit) & (shares.abs() <= 1)
+    can_flip = budget.limit > 1.5 * budget.smooth_limit
+    flips = can_flip & (error.abs() > budget.smooth_limit) & (shares.abs() <= 1)
     if name in residual.broken:
         shares = torch.where(special_mismatches(actual, expected), actual - expected, shares)
     sizes = shares.abs().nan_to_num(math.inf, math.inf)

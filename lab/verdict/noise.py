@@ -72,8 +72,7 @@ class Noise(ArithmeticMode):
     def round_result(self, tensor: Tensor, to: Format, call: Call | None) -> None:
         if self._is_constant and to.bits < 32:
             to = _FP32
-        loose = to.bits >= 32 and call is not None and call.name in kinds.APPROXIMATED
-        gain = self.gain * (_APPROXIMATION if loose else 1.0)
+        gain = self.gain * (_inner_error(call, tensor) if call and to.bits >= 32 else 1.0)
         overflowed = jitter(tensor, to, gain, self._draw())
         if overflowed and call and self.overflow is None and self._in_range(call, to):
             self.overflow = describe(call)
@@ -91,7 +90,7 @@ class Noise(ArithmeticMode):
     def add_up(self, call: Call) -> Tensor:
         total: Tensor = call.run()
         x = call.args[0]
-        length = _length(call, total)
+        length = _length(call, total, x)
         weight = 1 / length if call.name in kinds.MEANS else 1
         roundoff = min(_FP32.unit_roundoff, self.storage.unit_roundoff)
         if self.arithmetic.sums_stepwise:
@@ -151,6 +150,13 @@ class Noise(ArithmeticMode):
         return all(float(t.nan_to_num(0, 0, 0).abs().max()) < to.max_value for t in given)
 
 
+def _inner_error(call: Call, result: Tensor) -> float:
+    """A kernel's error in roundings, where it works in no wider a format than it stores."""
+    if call.name in kinds.GATHERING and call.tensors():
+        return sqrt(max(max(_length(call, result, t) for t in call.tensors()), 4))
+    return _APPROXIMATION if call.name in kinds.APPROXIMATED else 1.0
+
+
 def _sum_of_squares(multiply: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
     """Each sum's sum of squared terms, scaled so that float32, which is quicker, can hold it."""
     scales = [t.abs().max().clamp(min=1e-300) if t.numel() else t.new_ones(()) for t in (a, b)]
@@ -158,12 +164,11 @@ def _sum_of_squares(multiply: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: 
     return squares.to(a.dtype).clamp(min=0) * (scales[0] * scales[1]).square()
 
 
-def _length(call: Call, total: Tensor) -> int:
-    """How many terms each sum has, at most."""
-    x = call.args[0]
+def _length(call: Call, total: Tensor, x: Tensor) -> int:
+    """How many of the elements of `x` go into each result."""
     if call["kernel_size"]:
         axes = 3 if call.name.endswith("3d") else 2
         return int(prod(call["kernel_size"]) ** (axes // len(call["kernel_size"])))
-    if call.name == "cumsum":
+    if call.name in ("cumsum", "cumprod"):
         return int(x.shape[call["dim"]]) if x.ndim else 1
     return int(max(x.numel() // max(total.numel(), 1), 1))

@@ -73,7 +73,7 @@ class _PromoteResults(TorchDispatchMode):
     """Overrules casts and factories, in custom backward passes too."""
 
     def __init__(self, dtype: torch.dtype, watch: Watch) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.dtype, self.watch = dtype, watch
 
     def __torch_dispatch__(
@@ -104,7 +104,7 @@ class _PromoteResults(TorchDispatchMode):
 
 class _Undo(TorchDispatchMode):
     def __init__(self, watch: Watch) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.watch = watch
         self._own: WeakSet[UntypedStorage] = WeakSet()
         self._before: list[tuple[Tensor, Tensor]] = []
@@ -128,7 +128,7 @@ class _Undo(TorchDispatchMode):
         return results
 
     def __exit__(self, *exception: Any) -> None:
-        super().__exit__(*exception)
+        super().__exit__(*exception)  # type: ignore[no-untyped-call]
         with _disable_current_modes():
             for tensor, before in reversed(self._before):
                 if tensor.shape == before.shape:

@@ -113,7 +113,7 @@ class Reference:
 
     def _native(self, audit: Audit | None = None) -> Tensors:
         try:
-            with audit or nullcontext(), rehearsal(self.seed):
+            with audit or nullcontext(), rehearsal(self.seed, undo=self._watch.was_needed):
                 results = self.program(NATIVE[self.arithmetic.name])
         except Exception:  # a reference owes us only float64; without this run, nothing is excused
             return {}

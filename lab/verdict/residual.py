@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from math import sqrt
 
 import torch
 from torch import Tensor
@@ -26,7 +27,7 @@ def special_mismatches(actual: Tensor, expected: Tensor) -> Tensor:
 
 def rms(tensor: Tensor) -> float:
     """Over all elements, with those that are not finite taken as zero."""
-    return float(tensor.double().nan_to_num(0, 0, 0).norm()) / max(tensor.numel(), 1) ** 0.5
+    return float(tensor.double().nan_to_num(0, 0, 0).norm()) / sqrt(max(tensor.numel(), 1))
 
 
 @dataclass(slots=True)

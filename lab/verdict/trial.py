@@ -65,7 +65,8 @@ class Trial:
                 f"The reference fails on these inputs in float64: {first_line(error)}. "
                 "It must be plain torch code."
             ) from error
-        actual, unmatched = self._aligned(reference.expected)
+        actual = self._to_judge(reference.expected)
+        unmatched = _unmatched(_outputs(self.actual), _outputs(reference.expected))
         if not actual and not unmatched:
             raise LabError("There is nothing to compare: neither side returns or changes a tensor.")
         outcome = judge(
@@ -108,7 +109,9 @@ class Trial:
             gradients = differentiate(outputs, wanted, self._upstream)
             after = state_of(self.candidate)
             state = {name: after[own] for name, own in self.pairs.items() if name not in wanted}
-            state |= {name: t for name, t in given.items() if not outputs or self._differs(name, t)}
+            for name, tensor in given.items():
+                if not outputs or not _is_same(self.inputs.tensors[name], tensor):
+                    state[name] = tensor
             return (
                 outputs | gradients | {state_name(n): t.detach().clone() for n, t in state.items()}
             )
@@ -147,66 +150,33 @@ class Trial:
         returned, after = with_state(self.reference, state, *self.inputs.arguments(given))
         outputs = self._renamed(named_outputs(returned))
         wanted = {n: t for n, t in (leaves | state).items() if gradient_name(n) in self.actual}
-        upstream = {n: g for n, g in self._upstream.items() if _shape(outputs.get(n)) == g.shape}
+        upstream = {n: g for n, g in self._upstream.items() if _shapes(outputs).get(n) == g.shape}
         gradients = differentiate(outputs, wanted, upstream)
         changed = {state_name(name): t for name, t in (given | after).items()}
         return outputs | gradients | {n: t for n, t in changed.items() if n in self.actual}
 
     def _renamed(self, outputs: dict[str, Tensor]) -> dict[str, Tensor]:
         """Outputs pair by position where their containers differ, as a tuple and a dict do."""
-        own = [name for name in self.actual if role_of(name) == "output"]
+        own = list(_outputs(self.actual))
         if len(own) == len(outputs) and not outputs.keys() & own:
             return dict(zip(own, outputs.values(), strict=True))
         return outputs
 
-    def _aligned(self, expected: dict[str, Tensor]) -> tuple[dict[str, Tensor], list[TensorDiff]]:
-        """What is to be judged, and the outputs that only one side has."""
-        own, theirs = (
-            {n for n in side if role_of(n) == "output"} for side in (self.actual, expected)
-        )
-        unmatched = [
-            TensorDiff(
-                name=name,
-                shape=tuple((self.actual if name in own else expected)[name].shape),
-                verdict=Verdict.MISMATCH,
-                note=f"only the {'candidate' if name in own else 'reference'} returns {name}",
-            )
-            for name in sorted(own ^ theirs)
-        ]
-        comparable = not unmatched and all(self.actual[n].shape == expected[n].shape for n in own)
-        idle = (
-            {
-                state_name(name)
-                for name in self.inputs.tensors  # a candidate may work in place where the reference does not
-                if theirs
-                and state_name(name) in expected
-                and not self._differs(name, expected[state_name(name)])
-            }
-            | {
-                state_name(name)
-                for name in self.pairs
-                if state_name(name) in expected
-                and not any(
-                    self._differs(name, side[state_name(name)]) for side in (self.actual, expected)
-                )
-            }
-        )
-        actual = {
-            name: tensor
-            for name, tensor in self.actual.items()
-            if name in expected and name not in idle and (comparable or name in own)
-        }
-        return actual, unmatched
-
-    def _differs(self, name: str, after: Tensor) -> bool:
-        """Whether an input or a paired buffer has changed."""
-        before = (
-            self.own_state[self.pairs[name]] if name in self.pairs else self.inputs.tensors[name]
-        )
-        before, after = before.detach().cpu(), after.detach().cpu()
-        return before.shape != after.shape or not torch.allclose(
-            before.to(after.dtype), after, rtol=0, atol=0, equal_nan=True
-        )
+    def _to_judge(self, expected: dict[str, Tensor]) -> dict[str, Tensor]:
+        """What both sides have. Gradients mean nothing once the outputs differ in shape."""
+        outputs = _outputs(self.actual)
+        shared = {name: tensor for name, tensor in self.actual.items() if name in expected}
+        if _shapes(outputs) != _shapes(_outputs(expected)):
+            return {name: tensor for name, tensor in shared.items() if name in outputs}
+        before = {name: self.own_state[own] for name, own in self.pairs.items()}
+        for name, tensor in (self.inputs.tensors | before).items():
+            key = state_name(name)
+            if key not in shared or not _is_same(tensor, expected[key]):
+                continue
+            # A candidate may use an input as scratch space, but not a buffer.
+            if _is_same(tensor, shared[key]) if name in before else outputs:
+                del shared[key]
+        return shared
 
     def _notes(self, reference: Reference) -> list[str]:
         notes = []
@@ -235,7 +205,7 @@ class Trial:
             if not actual[first.name].any():
                 return [Cause(name="missing_gradient", text=f"{first.name} is never computed")]
             if outcome.causes and outcome.causes[0].name == "unknown":
-                text = f"the outputs are right, so look at the backward pass, though {outcome.causes[0]}"
+                text = "the outputs are right, so look at the backward pass; no known cause fits"
                 return [Cause(name="backward", text=text, fit=0.0)]
         return []
 
@@ -256,5 +226,27 @@ def _coarsest(tensors: dict[str, Tensor]) -> torch.dtype | None:
     return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=None)
 
 
-def _shape(tensor: Tensor | None) -> torch.Size | None:
-    return None if tensor is None else tensor.shape
+def _outputs(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in tensors.items() if role_of(name) == "output"}
+
+
+def _shapes(tensors: dict[str, Tensor]) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in tensors.items()}
+
+
+def _unmatched(actual: dict[str, Tensor], expected: dict[str, Tensor]) -> list[TensorDiff]:
+    return [
+        TensorDiff(
+            name=name,
+            shape=tuple(tensor.shape),
+            verdict=Verdict.MISMATCH,
+            note=f"only the {'candidate' if name in actual else 'reference'} returns {name}",
+        )
+        for name, tensor in (actual | expected).items()
+        if name not in actual or name not in expected
+    ]
+
+
+def _is_same(before: Tensor, after: Tensor) -> bool:
+    before, after = before.detach().to("cpu", after.dtype), after.detach().cpu()
+    return before.shape == after.shape and torch.allclose(before, after, 0, 0, equal_nan=True)

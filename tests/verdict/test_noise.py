@@ -10,7 +10,9 @@ from lab.verdict.pooling import pooled
 
 
 def values(scale=1.0):
-    return scale * torch.randn(100_000, generator=torch.Generator().manual_seed(0)).double()
+    return scale * torch.randn(
+        100_000, generator=torch.Generator().manual_seed(0), dtype=torch.float64
+    )
 
 
 def noise(x, name, gain=1.0, seed=1, **options):
