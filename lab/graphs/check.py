@@ -1,5 +1,6 @@
 """`lab.check_onnx`."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ from onnxruntime.capi._pybind_state import get_all_operator_schema
 from torch import nn
 
 from lab.errors import LabError
+from lab.files import limits
 from lab.graphs.exhibits import coverage_notes, exhibits, node_tensors
 from lab.graphs.graph import Graph
 from lab.graphs.inputs import Feeds, checked_inputs, dynamic_sizes, generated_inputs, other_sizes
@@ -61,7 +63,8 @@ def check_onnx(
         if diagnoses[0].outcome.status == "ran":
             if emulated is not None:
                 diagnoses.insert(0, trial.emulated(emulated, progress.part(split, 0.7)))
-            diagnoses += _at_another_size(graph, feeds, other, seed, progress.part(0.7, 0.9))
+            if diagnoses[-1].outcome.verdict is not Verdict.MISMATCH:
+                diagnoses += _at_another_size(graph, feeds, other, seed, progress.part(0.7, 0.9))
         elif emulated is not None:
             diagnoses += _if_it_runs(trial, emulated, progress.part(split, 0.9))
         progress(0.9, "Ranking the layers")
@@ -84,6 +87,9 @@ def _runnable(graph: Graph) -> Graph:
                 "ops, or check the graph on either side of it (`onnx.utils.extract_model`)."
             )
     for node in graph.nodes:
+        size = math.prod(graph.shapes.get(node.outputs[0], ()))
+        if node.outputs[0] in graph.activations:
+            limits.check_elements(size, f"The output of {node.name}")
         if node.op.startswith(_RANDOM):
             raise LabError(
                 f"The node {node.name} ({node.op}) draws random numbers, so no two runs agree. "

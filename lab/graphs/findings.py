@@ -23,6 +23,10 @@ from lab.verdict import Suspect, judge
 _CELLS = 256
 # In units of roundoff. Both lie within the least that a budget allows.
 _SCREEN_RMS, _SCREEN_WORST = 1.25, 6.0
+# A graph has millions of elements, and on smooth inputs such as photos the running sums of a few
+# are larger than a budget assumes. So one element may stray this far, if the RMS is within budget.
+_STRAY = 2.0
+_MASK = 1e30  # larger values are left out of a tensor's size, which they would swamp
 _CANCELLED = 10  # times smaller than its own error, a node's total error shows a false match
 _RUINOUS = 0.25  # own error at which clipping is a fault, and no longer a quantiser's cost
 
@@ -115,7 +119,7 @@ def _measured(region: Region, actual: Array, expected: Array, arithmetic: Arithm
     if not actual.shape == expected.shape == free.shape:
         return Finding(region, region.node, diff, None, math.inf, math.nan, math.inf)
     own, inherited, total = gap(actual, expected), gap(expected, free), gap(actual, free)
-    scale = rms(np.nan_to_num(free, posinf=0, neginf=0)) or 1.0
+    scale = rms(free[np.abs(free) < _MASK]) or 1.0
     with np.errstate(over="ignore"):
         error = own.astype(np.float32) if expected.dtype.kind == "f" else None
     return Finding(
@@ -167,7 +171,12 @@ def _judged(
         suspects=suspects,
         cells=_CELLS,
     )
-    return replace(finding, diff=outcome.tensors[0], causes=outcome.causes)
+    diff, use = outcome.tensors[0], outcome.tensors[0].budget
+    if any(cause.name == suspect.name for cause in outcome.causes for suspect in suspects):
+        diff = diff.model_copy(update={"verdict": Verdict.MISMATCH})  # perhaps within the budget
+    elif use and use.rms <= 1 < use.worst <= _STRAY:
+        diff = diff.model_copy(update={"verdict": Verdict.ROUNDING})
+    return replace(finding, diff=diff, causes=outcome.causes)
 
 
 def _received_overflow(region: Region) -> bool:

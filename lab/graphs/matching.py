@@ -90,7 +90,8 @@ class _Matcher:
         in_place = [
             other
             for other in nearby
-            if self._sources_of(other) == sources and future & _future(self.theirs, other, 1)
+            if self._behind(other) & self.taken == sources
+            and future & _future(self.theirs, other, 1)
         ]
         for other in in_place:
             origin = _origin(self.theirs, other)
@@ -104,8 +105,9 @@ class _Matcher:
             unshared = _future(self.ours, name, _FUTURE) ^ _future(self.theirs, other, _FUTURE)
             return family(_origin(self.theirs, other)) == family(node), -len(unshared), -gaps[other]
 
-        if alike := [other for other in in_place if other in gaps]:
-            return max(alike, key=likeness)
+        alike = [other for other in in_place if other in gaps]
+        if earliest := [other for other in alike if self._behind(other).isdisjoint(alike)]:
+            return max(earliest, key=likeness)
         # A wrong window changes the shape as well.
         is_window = node.op.startswith("Conv") or node.op.endswith("Pool")
         twins = [other for other in in_place if _origin(self.theirs, other).op == node.op]
@@ -131,17 +133,16 @@ class _Matcher:
                 pending.extend(fresh)
         return list(found)
 
-    def _sources_of(self, name: str) -> frozenset[str] | None:
-        """The nearest matched tensors that one of the candidate's comes from, if they are near."""
-        seen, pending = set(), [name]
-        while pending:
+    def _behind(self, name: str) -> set[str]:
+        """What one of the candidate's tensors comes from, back to the nearest matched ones."""
+        seen: set[str] = set()
+        pending = [name]
+        while pending and len(seen) <= _REACH:
             for read in self.theirs.producers[pending.pop()].reads:
                 if read in self.theirs.activations and read not in seen:
                     seen.add(read)
                     pending += [] if read in self.taken else [read]
-            if len(seen) > _REACH:
-                return None
-        return frozenset(seen & self.taken)
+        return seen
 
     def _fits_later(self, name: str, value: Tensor, partner: str) -> bool:
         """Whether the partner is closer still to what our next few ops make of the tensor."""

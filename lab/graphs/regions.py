@@ -115,7 +115,9 @@ class Region:
 
     @property
     def module(self) -> str:
-        return next((n.module for n in (self.node, *self.ours.nodes) if n.module), "")
+        """By the reference first, since a folded node may go by the norm that it took in."""
+        nodes = [*([principal(self.ours)] if self.ours.nodes else []), self.node, *self.ours.nodes]
+        return next((n.module for n in nodes if n.module), "")
 
     @property
     def longest_sum(self) -> int:

@@ -1,0 +1,120 @@
+import numpy as np
+import onnx
+import pytest
+
+import lab
+from lab.graphs.inputs import generated_inputs
+from lab.graphs.loading import read_graph
+from tests.graphs.models import parsed
+
+
+def dense():
+    weight = np.arange(600, dtype=np.float32).reshape(3, 200)
+    return parsed("(float[2,3] x) => (float[2,200] y)", "y = MatMul(x, w)", w=weight)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"", "is empty"),
+        (dense().SerializeToString()[:500], "truncated"),
+        (b"PK\x03\x04 a zip file", "not an ONNX model"),
+        (onnx.numpy_helper.from_array(np.ones(3)).SerializeToString(), "not an ONNX model"),
+    ],
+    ids=["empty", "truncated", "zip", "tensor"],
+)
+def test_a_file_that_is_no_model_is_named(data, message, tmp_path):
+    (tmp_path / "net.onnx").write_bytes(data)
+    with pytest.raises(lab.LabError, match=f"net.onnx .*{message}"):
+        lab.check_onnx(tmp_path / "net.onnx")
+
+
+@pytest.mark.parametrize(
+    ("inputs", "message"),
+    [
+        ({"xx": np.ones((2, 3), "f")}, "no input 'xx'. Did you mean 'x'"),
+        ({}, "'x' must be given"),
+        ({"x": np.ones((3, 2), "f")}, r"shape \(3, 2\), but the model takes \(2, 3\)"),
+        ({"x": np.ones((2, 3), "q")}, "type int64, but the model takes float32"),
+        ({"x": np.ones((2, 3), "f"), "w": np.ones((3, 200), "f")}, "weights as inputs"),
+    ],
+)
+def test_a_wrong_input_is_named(inputs, message):
+    with pytest.raises(lab.LabError, match=message):
+        lab.check_onnx(dense(), inputs)
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("[odd] y = custom.Frobnicate(x)", "odd has an unknown op, custom.Frobnicate"),
+        ("y = Frobnicate(x)", "unknown op, Frobnicate"),
+        ("y = Add(x, ghost)", "'ghost' that no node computes"),
+        ("y = RandomNormalLike(x)", "draws random numbers"),
+    ],
+)
+def test_a_graph_that_cannot_be_checked_says_why(body, message):
+    with pytest.raises(lab.LabError, match=message):
+        lab.check_onnx(parsed("(float[2] x) => (float[2] y)", body))
+
+
+def test_a_missing_kernel_is_a_finding_that_names_the_node():
+    model = parsed(
+        "(double[1,1,3] x) => (double[1,1,3] y)", "[wide] y = Conv(x, w)", w=np.ones((1, 1, 1))
+    )
+    result = lab.check_onnx(model)
+    assert (result.verdict, result.culprit) == ("mismatch", "wide")
+
+
+def test_an_oversized_input_or_tensor_is_refused_before_it_is_made():
+    with pytest.raises(lab.LabError, match="LAB_MAX_ELEMENTS"):
+        lab.check_onnx(
+            parsed("(float[100000,100000] x) => (float[100000,100000] y)", "y = Relu(x)")
+        )
+    body = "wide = Expand(x, shape) y = ReduceSum<keepdims = 0>(wide)"
+    with pytest.raises(lab.LabError, match="LAB_MAX_ELEMENTS"):
+        lab.check_onnx(parsed("(float[1] x) => (float y)", body, shape=np.int64([10**6, 10**6])))
+
+
+def test_external_data_is_read_from_the_models_folder_only(tmp_path):
+    path = tmp_path / "folder" / "net.onnx"
+    path.parent.mkdir()
+    onnx.save(dense(), path, save_as_external_data=True, location="weights.bin")
+    assert lab.check_onnx(path).verdict == "rounding"
+    with pytest.raises(lab.LabError, match="Give its path"):
+        lab.check_onnx(path.read_bytes())
+
+    outside = (path.parent / "weights.bin").rename(tmp_path / "weights.bin")
+    with pytest.raises(lab.LabError, match="Keep the data file beside the model"):
+        lab.check_onnx(path)
+    (path.parent / "link.bin").symlink_to(outside)
+    for location in ("../weights.bin", str(outside), "link.bin"):
+        model = onnx.load(path, load_external_data=False)
+        model.graph.initializer[0].external_data[0].value = location
+        path.write_bytes(model.SerializeToString())
+        with pytest.raises(lab.LabError, match="outside its own folder"):
+            lab.check_onnx(path)
+
+
+def test_a_damaged_file_gives_a_result_or_a_message():
+    body = "a = Gather(w, i) b = Softmax<axis = 1>(a) y = Transpose<perm = [1, 0]>(b)"
+    sound = parsed(
+        "(int64[2] i) => (float[3,2] y)", body, w=np.ones((4, 3), "f")
+    ).SerializeToString()
+    random, refused = np.random.default_rng(0), 0
+    for _ in range(150):
+        data = bytearray(sound)
+        data[random.integers(len(data))] = random.integers(256)
+        try:
+            lab.check_onnx(bytes(data))
+        except lab.LabError:
+            refused += 1
+    assert 0 < refused < 150
+
+
+def test_generated_indices_stay_in_their_table_and_masks_have_padding():
+    body = "r = Identity(ids) a = Gather(w, r) m = Cast<to = 1>(mask) y = Mul(a, m)"
+    model = parsed("(int64[b,n] ids, int64[b,n] mask) => (float[b,n] y)", body, w=np.ones(7, "f"))
+    feeds = generated_inputs(read_graph(model), 0)
+    assert 3 < feeds["ids"].max() < 7
+    assert feeds["mask"].tolist() == [[1] * 12 + [0] * 4]
