@@ -37,8 +37,16 @@ def figure(result: Result, name: str | None = None) -> go.Figure:
 
 def _series_colours(result: Result) -> dict[str, str]:
     charts = [exhibit for exhibit in result.exhibits if isinstance(exhibit, Curves)]
-    labels = [s.label for chart in charts for s in chart.series if s.style != "band"]
+    labels = [s.label for chart in charts for s in chart.series if not _is_backdrop(s, chart)]
     return style.colours([*(outcome.label for outcome in result.candidates), *labels])
+
+
+def _is_backdrop(series: Series, chart: Curves) -> bool:
+    """A band, or the one histogram behind a chart's lines, needs no colour of its own."""
+    styles = [each.style for each in chart.series]
+    return series.style == "band" or (
+        series.style == "bars" and styles.count("bars") == 1 < len(styles)
+    )
 
 
 def _curves(curves: Curves, palette: dict[str, str]) -> go.Figure:
@@ -57,11 +65,23 @@ def _curves(curves: Curves, palette: dict[str, str]) -> go.Figure:
     return figure.update_layout(
         xaxis={"title": {"text": plotly_literal(curves.x_label)}, "type": curves.x_scale},
         yaxis={"title": {"text": plotly_literal(curves.y_label)}, "type": curves.y_scale},
+        yaxis_range=_log_range(curves) if curves.y_scale == "log" else None,
         showlegend=True,
         legend_traceorder="normal",
         barmode="overlay",
         bargap=0.05,
     )
+
+
+def _log_range(curves: Curves) -> tuple[float, float] | None:
+    """Cuts off a few points that lie so far below the rest that they would flatten the chart."""
+    sizes = [np.log10(s.y[np.isfinite(s.y) & (s.y > 0)]) for s in curves.series]
+    if not (sizes := [each for each in sizes if each.size]):
+        return None
+    floor = min(np.quantile(each, 0.05) for each in sizes) - 2
+    if min(each.min() for each in sizes) > floor - 2:
+        return None
+    return floor, max(each.max() for each in sizes) + 0.3
 
 
 def _thinned(series: Series) -> Series:
@@ -126,7 +146,7 @@ def _grid(grid: Grid) -> go.Figure:
         [panels.panel_title(title, len(grid.panels)) for title in grid.panels] or [""],
         plotly_literal(grid.x_label),
         plotly_literal(grid.y_label),
-        height=min(max(18 * len(grid.rows), 200), 430),
+        height=min(max(18 * len(grid.rows), 230), 430),
     )
     rows, columns = _labels(grid.rows), _labels(grid.columns)
     for position, values in enumerate(grid.panels.values()):

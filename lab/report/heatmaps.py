@@ -1,5 +1,6 @@
 """One tensor's error in every candidate, side by side."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -10,8 +11,8 @@ from numpy.typing import NDArray
 from lab.errors import LabError
 from lab.report import panels
 from lab.report.planes import Plane, axis_names
-from lab.report.style import BUDGET_SCALE, colours, verdict_label
-from lab.report.text import plotly_literal
+from lab.report.style import budget_scale, colours, verdict_label
+from lab.report.text import number, plotly_literal
 from lab.requests.base import suggestion
 from lab.results import Element, ErrorMap, Measure, Result, TensorDiff, Verdict
 
@@ -36,7 +37,6 @@ MEASURES: dict[Measure, Wording] = {
         "ULPs", "error, in ULPs", "The error in steps between neighbouring stored numbers."
     ),
 }
-_BUDGET_TICKS = {-2: "≤ 0.01", -1: "0.1", 0: "1: limit", 1: "10", 2: "≥ 100"}
 _OUTLINED = {"color": "white", "line": {"color": "black", "width": 1}}
 
 
@@ -221,6 +221,10 @@ def _add_markers(figure: go.Figure, name: str, **trace: Any) -> None:
 
 def _scale(maps: list[NDArray[Any]], measure: Measure) -> dict[str, Any]:
     unit = MEASURES[measure].unit
-    if measure == "budgets":
-        return panels.colour_axis(unit, BUDGET_SCALE, -2, 2, _BUDGET_TICKS)
-    return panels.log_scale(maps, unit)
+    if measure != "budgets":
+        return panels.log_scale(maps, unit)
+    largest = max(np.abs(cells[np.isfinite(cells)]).max(initial=10) for cells in maps)
+    low, high = -2, min(math.ceil(math.log10(largest)), 7)
+    ticks = {power: number(10.0**power) for power in range(low, high + 1)}
+    ticks |= {low: f"≤ {ticks[low]}", 0: "1: limit"}
+    return panels.colour_axis(unit, budget_scale(low / (low - high)), low, high, ticks)

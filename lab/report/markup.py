@@ -58,7 +58,9 @@ def help_line(text: str) -> str:
 def stacked(*pieces: str) -> str:
     """Pieces one above the other, and the styles of all pieces on their page."""
     styles = templates().get_template("parts.css").render()
-    return f'<div class="lab-stack"><style>{styles}</style>{"".join(pieces)}</div>'
+    # Jupyter would typeset a name between dollar signs.
+    classes = "lab-stack tex2jax_ignore mathjax_ignore"
+    return f'<div class="{classes}"><style>{styles}</style>{"".join(pieces)}</div>'
 
 
 def _palette(result: Result) -> dict[str, str]:

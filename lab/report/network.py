@@ -12,6 +12,8 @@ from lab.report.text import number, plotly_literal
 from lab.results import Network, Node, Verdict
 
 _PER_LINE = 56  # steps of depth that fit across a laptop's page
+_ROW_PIXELS = 14
+_MARGINS = 4  # empty rows above and below, together
 _NAMED = 24  # in a graph no deeper than this, every node's op is written
 _FLAGS_NAMED = 5
 _SHAPES = {
@@ -28,12 +30,11 @@ def network_figure(network: Network) -> go.Figure:
     if not nodes:
         return style.blank_figure(height=80)
     depth = np.unique([node.x for node in nodes], return_inverse=True)[1]
-    lane = np.array([node.y for node in nodes]) - min(node.y for node in nodes)
     lines = math.ceil((depth.max() + 1) / _PER_LINE)
     across = math.ceil((depth.max() + 1) / lines)
     line, x = np.divmod(depth, across)
-    y = line + 0.6 * lane / max(lane.max(), 1e-9)
-    figure = style.blank_figure(height=max(260, 60 + lines * 52))
+    y = _rows(np.array([node.y for node in nodes]), line)
+    figure = style.blank_figure(height=max(260, 60 + _ROW_PIXELS * int(y.max() + _MARGINS)))
     figure.add_scatter(
         **_edges(network, x, y, line, across),
         mode="lines",
@@ -50,6 +51,7 @@ def network_figure(network: Network) -> go.Figure:
             mode="markers+text" if lines == 1 and across <= _NAMED else "markers",
             name=name,
             marker=marker,
+            unselected_marker_opacity=0.7,
             text=[plotly_literal(nodes[i].op) for i in members],
             textposition="bottom center",
             textfont_size=10,
@@ -67,8 +69,17 @@ def network_figure(network: Network) -> go.Figure:
     return figure.update_layout(
         coloraxis=panels.log_scale([values], plotly_literal(network.value_label)),
         xaxis={"title": {"text": order}, "range": (-1, across), **hidden},
-        yaxis={"range": (y.max() + 0.35, -0.45), **hidden},
+        yaxis={"range": (y.max() + _MARGINS / 2, -_MARGINS / 2), **hidden},
     )
+
+
+def _rows(lanes: NDArray[Any], line: NDArray[Any]) -> NDArray[np.float64]:
+    """Each line takes as many rows as it has lanes in use, and some room below."""
+    rows, top = np.zeros(lanes.size), 0.0
+    for here in (line == each for each in np.unique(line)):
+        rows[here] = top + np.unique(lanes[here], return_inverse=True)[1]
+        top = rows[here].max() + 2.5
+    return rows
 
 
 def _edges(
@@ -80,10 +91,10 @@ def _edges(
     for start, end in network.edges:
         if line[start] == line[end]:
             # An edge that skips nodes bows, or it would hide behind them.
-            bow = 0.18 if abs(x[end] - x[start]) > 1 and y[start] == y[end] else 0
+            bow = 0.8 if abs(x[end] - x[start]) > 1 and y[start] == y[end] else 0
             middle = [((x[start] + x[end]) / 2, (y[start] + y[end]) / 2 - bow)]
         else:
-            middle = [(x[start] + 0.7, y[start] + 0.1), gap, (x[end] - 0.7, y[end] - 0.1)]
+            middle = [(x[start] + 0.7, y[start] + 0.5), gap, (x[end] - 0.7, y[end] - 0.5)]
         path += [(x[start], y[start]), *middle, (x[end], y[end]), gap]
     return dict(zip("xy", np.array(path, np.float32).T.copy(), strict=True))
 

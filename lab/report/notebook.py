@@ -35,7 +35,6 @@ def display(result: Result) -> None:
     publish({"text/html": summary_html(result), "text/plain": result.answer})
     for about, figure in _first_figures(result):
         spec = {**json.loads(figure.to_json()), "config": style.CONFIG}
-        spec["layout"]["font"] = {"color": style.GREY}
         publish({"text/html": markup.help_line(about), "text/plain": about})
         publish({"application/vnd.plotly.v1+json": spec, "text/plain": "<figure>"})
     if calls := _calls(result):

@@ -8,6 +8,7 @@ import plotly.graph_objects as go
 from lab.results import Verdict
 
 GREY = "#8a8f98"
+_INK = "#767c86"  # as legible on white as on black
 FAINT = "rgba(138,143,152,0.22)"
 NOT_FINITE = "#ff9cf2"  # pale, since a strong magenta looks like the scales' blue to many
 _PALETTE = ("#0f7fc4", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")  # Okabe and Ito's
@@ -20,8 +21,6 @@ VERDICT_COLOURS = {
     Verdict.MISMATCH: "#c8451b",
 }
 SIZE_SCALE = "Viridis"
-# Blue up to the budget, then a jump to orange: the two sides differ in lightness as well as hue.
-BUDGET_SCALE = ((0.0, "#12294b"), (0.5, "#5aa2d8"), (0.5, "#ffe9b0"), (1.0, "#e2500f"))
 
 AXIS = {
     "gridcolor": FAINT,
@@ -40,6 +39,11 @@ CONFIG = {"displaylogo": False, "showSendToCloud": False, "responsive": True}
 def verdict_label(verdict: Verdict) -> str:
     """A verdict in a sign and a word."""
     return f"{SYMBOLS[verdict]} {verdict}"
+
+
+def budget_scale(limit: float) -> tuple[tuple[float, str], ...]:
+    """Blue up to this point, then a jump to orange: the sides differ in lightness too."""
+    return (0.0, "#12294b"), (limit, "#5aa2d8"), (limit, "#ffe9b0"), (1.0, "#e2500f")
 
 
 def colours(labels: Iterable[str]) -> dict[str, str]:
@@ -63,6 +67,7 @@ def blank_figure(height: int) -> go.Figure:
             "xaxis": AXIS,
             "yaxis": AXIS,
             "height": height,
+            "font_color": _INK,
             "margin": {"l": 8, "r": 8, "t": 28, "b": 8, "pad": 0},
             "paper_bgcolor": "rgba(0,0,0,0)",
             "plot_bgcolor": "rgba(0,0,0,0)",

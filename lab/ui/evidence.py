@@ -8,9 +8,9 @@ from lab.report.heatmaps import mapped_tensors
 from lab.report.sections import Exhibits, Section, Tensors, opening, sections
 from lab.report.tables import candidate_table, tensor_table
 from lab.report.text import markdown_literal
-from lab.results import Curves, Exhibit, Network, Result, Table, Verdict
+from lab.results import Curves, Exhibit, Grid, Network, Result, Table, Verdict
 from lab.ui.downloads import download
-from lab.ui.heatmaps import show_heatmaps
+from lab.ui.heatmaps import show_figure, show_heatmaps
 from lab.ui.notices import show_help
 from lab.ui.tables import show_table
 
@@ -63,19 +63,17 @@ def _tabs(result: Result, key: str) -> None:
 
 
 def _label(part: Section) -> str:
-    flagged = isinstance(part, Tensors) and part.verdict is not Verdict.ROUNDING
-    sign = f" {style.SYMBOLS[part.verdict]}" if isinstance(part, Tensors) and flagged else ""
-    return markdown_literal(part.title) + sign
+    title = markdown_literal(part.title)
+    if isinstance(part, Tensors) and part.verdict is not Verdict.ROUNDING:
+        return f"{title} {style.SYMBOLS[part.verdict]}"
+    return title
 
 
 def _exhibits(result: Result, exhibits: list[Exhibit], key: str) -> None:
-    """Curves that follow one another stand in pairs; all else takes the full width."""
+    """Small charts that follow one another stand in pairs; all else takes the full width."""
     rows: list[list[Exhibit]] = []
     for exhibit in exhibits:
-        pairs = (
-            rows and len(rows[-1]) == 1 and all(isinstance(e, Curves) for e in (*rows[-1], exhibit))
-        )
-        if pairs:
+        if rows and len(rows[-1]) == 1 and _is_small(rows[-1][0]) and _is_small(exhibit):
             rows[-1].append(exhibit)
         else:
             rows.append([exhibit])
@@ -83,6 +81,12 @@ def _exhibits(result: Result, exhibits: list[Exhibit], key: str) -> None:
         for column, exhibit in zip(st.columns(len(row), gap="medium"), row, strict=True):
             with column, st.container(gap="xsmall"):
                 _exhibit(result, exhibit, key)
+
+
+def _is_small(exhibit: Exhibit) -> bool:
+    if isinstance(exhibit, Grid):
+        return len(exhibit.panels) == 1 and len(exhibit.columns) <= 8
+    return isinstance(exhibit, Curves)
 
 
 def _exhibit(result: Result, exhibit: Exhibit, key: str) -> None:
@@ -94,19 +98,12 @@ def _exhibit(result: Result, exhibit: Exhibit, key: str) -> None:
     if isinstance(exhibit, Network):
         _network(result, exhibit, figure, key)
     else:
-        st.plotly_chart(figure, key=key, config=style.CONFIG, alt=exhibit.title)
+        show_figure(figure, key, exhibit.title)
         show_help(exhibit.help)
 
 
 def _network(result: Result, network: Network, figure: go.Figure, key: str) -> None:
-    chart = st.plotly_chart(
-        figure,
-        key=key,
-        config=style.CONFIG,
-        alt=network.title,
-        on_select="rerun",
-        selection_mode="points",
-    )
+    chart = show_figure(figure, key, network.title, on_select="rerun", selection_mode="points")
     mapped = mapped_tensors(result)
     show_help(network.help + " Click a node to see its heatmap." * bool(mapped))
     for point in chart["selection"]["points"][:1]:

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Generic, TypeVar
 
 import streamlit as st
+from streamlit.delta_generator import DeltaGenerator
 
 from lab.errors import LabError
 from lab.report.text import markdown_literal
@@ -22,13 +23,21 @@ _FOLDER = "/"  # among a field's suffixes
 _ROUND = "examples chosen"
 
 
-def form(cls: type[_R], prefix: str = "", skip: Collection[str] = ()) -> _R:
+def form(
+    cls: type[_R],
+    prefix: str = "",
+    skip: Collection[str] = (),
+    examples: DeltaGenerator | None = None,
+) -> _R:
     """Draw the form and give its request. If that is bad, a `LabError` follows the drawing.
 
     Forms that share a page each need a `prefix`, such as "base.", for their part of the address.
-    Fields in `skip` are not drawn.
+    Fields in `skip` are not drawn. `examples` is another place for the choice of example.
     """
-    return _Form(cls, prefix, skip).draw()
+    state = _Form(cls, prefix, skip)
+    with examples or st.container():
+        state.draw_presets()
+    return state.draw()
 
 
 def address_of(request: Request) -> dict[str, str]:
@@ -97,7 +106,6 @@ class _Form(Generic[_R]):
         return self.cls(**to_values(self.cls, self.texts | names))
 
     def _draw(self, request: _R, also: Collection[str]) -> None:
-        self._draw_presets()
         groups: dict[str, list[Field]] = {}
         for path, field in self.fields.items():
             head = path.partition(".")[0]
@@ -119,7 +127,7 @@ class _Form(Generic[_R]):
         owners = [base for base in self.cls.__mro__ if head in getattr(base, "model_fields", ())]
         return len(owners) if fields[0].group else 0
 
-    def _draw_presets(self) -> None:
+    def draw_presets(self) -> None:
         titles = {"": "Default"} | {name: p.title for name, p in self.cls.presets.items()}
         key = self._key(_PRESET)
         untouched = not self.given and not self.files and self.preset in titles

@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping
 from itertools import combinations
+from typing import Any
 
 import numpy as np
+import plotly.graph_objects as go
 import streamlit as st
 
 from lab.report import heatmaps, style
@@ -13,6 +15,12 @@ from lab.results import Element, Measure, Result, TensorDiff, Verdict
 from lab.ui.notices import show_help
 
 Candidates = Mapping[str, TensorDiff]
+
+
+def show_figure(figure: go.Figure, key: str, alt: str, **selection: Any) -> Any:
+    """Any figure, with its text in the colour of the page's theme."""
+    figure.update_layout(font_color=None)
+    return st.plotly_chart(figure, key=key, config=style.CONFIG, alt=alt, **selection)
 
 
 def show_heatmaps(result: Result, mapped: Mapping[str, Candidates], key: str) -> None:
@@ -27,7 +35,7 @@ def show_heatmaps(result: Result, mapped: Mapping[str, Candidates], key: str) ->
             plane = _choose_plane(first, worst, f"{key}.{first.shape}")
         about = heatmaps.caption(tensors, measure, plane)
         figure = heatmaps.heatmap(result, name, measure, plane.axes, plane.at)
-        st.plotly_chart(figure, key=f"{key}.map", config=style.CONFIG, alt=f"{name}. {about}")
+        show_figure(figure, f"{key}.map", f"{name}. {about}")
         if worst:
             values = f"{worst.actual:.8g} where the reference has {worst.expected:.8g}"
             about += f" The worst element is {list(worst.index)}: {values}."
