@@ -1,12 +1,10 @@
 """The comparison on an op's page: each variant on each candidate, beside the reference."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 
-import torch
-
-from lab.errors import UnavailableError, first_line
+from lab.errors import LabError, UnavailableError, first_line
 from lab.experiments.judging import Judge
 from lab.experiments.op_curves import op_curves
 from lab.experiments.runners import Runner, runner_for, running
@@ -43,7 +41,7 @@ def run(request: Comparison, progress: Progress = SILENT) -> Result:
             case, entries, exhibits, notes = _most_revealing(request, judging)
         else:
             case, dump, notes = _case(request)
-            entries, exhibits = list(_entries(case, dump, judging)), []
+            entries, exhibits = _entries(case, dump, judging), []
         notes += _mistake_notes(case)
         if request.tolerance_against == "first" and (tolerance := _tolerance(request)):
             entries = _against_first(entries, tolerance)
@@ -85,12 +83,12 @@ def _most_revealing(
     """Run every designed input, and keep the one that exposes most."""
     designs = {name: d for name, d in op_for(request).designs.items() if d.when(request)}
     if not designs:
-        raise UnavailableError("inputs: this op has no designed inputs. Choose a distribution.")
+        raise LabError("inputs: this op has no designed inputs. Choose a distribution.")
     runs, rows = {}, []
     for index, (name, design) in enumerate(designs.items()):
         case = make_case(request, design)
         part = progress.part(index / len(designs), (index + 1) / len(designs))
-        runs[name] = case, list(_entries(case, None, part))
+        runs[name] = case, _entries(case, None, part)
         for outcome in (entry.outcome for entry in runs[name][1] if entry.outcome.status == "ran"):
             cause = outcome.causes[0].text if outcome.causes else ""
             rows.append((name, outcome.label, str(outcome.verdict), cause, design.about))
@@ -113,29 +111,31 @@ def _exposure(outcomes: list[Outcome]) -> tuple[int, int, float]:
     return list(Verdict).index(overall_verdict(outcomes)), len(wrong), round(fit, 2)
 
 
-def _entries(case: Case, dump: Dump | None, progress: Progress) -> Iterator[Entry]:
-    request = case.request
-    tolerance = _tolerance(request)
-    if dump is not None:
-        progress(0, f"Judging {YOUR_FILE}")
-        variant = case.variants[0]
-        judge = Judge(case, variant, dump.arithmetic)
-        outcome = judge.outcome(dump.results, YOUR_FILE, "supplied", tolerance)
-        yield Entry(outcome, dump.results, variant)
-    pairs = list(product(case.variants, map(runner_for, request.candidates)))
-    judges: dict[object, Judge] = {}
-    for index, (variant, runner) in enumerate(pairs):
-        label = f"{variant}, {runner.name}"
-        progress(index / len(pairs), f"Running {label}")
+def _entries(case: Case, dump: Dump | None, progress: Progress) -> list[Entry]:
+    request, entries = case.request, []
+    tolerance, runners = _tolerance(request), [runner_for(c) for c in request.candidates]
+    for variant in case.variants:
         case.op.form(variant, request)  # an unknown name is the request's fault, not a candidate's
-        judges = {key: judge for key, judge in judges.items() if judge.variant == variant}
-        if runner.arithmetic not in judges:
-            judges[runner.arithmetic] = Judge(case, variant, runner.arithmetic)
-        yield _entry(judges[runner.arithmetic], runner, label, tolerance)
+    if dump is not None:
+        heartbeat = partial(progress, 0, f"Judging {YOUR_FILE}")
+        judge = Judge(case, case.variants[0], dump.arithmetic, heartbeat)
+        outcome = judge.outcome(dump.results, YOUR_FILE, "supplied", tolerance)
+        entries.append(Entry(outcome, dump.results, judge.variant))
+    # One judge at a time serves all the runners of its arithmetic, since each holds many tensors.
+    groups = list(product(case.variants, dict.fromkeys(runner.arithmetic for runner in runners)))
+    found = {}
+    for index, (variant, arithmetic) in enumerate(groups):
+        heartbeat = partial(progress, index / len(groups), f"Judging {variant} in {arithmetic}")
+        judge = Judge(case, variant, arithmetic, heartbeat)
+        for runner in (runner for runner in runners if runner.arithmetic == arithmetic):
+            progress(index / len(groups), f"Running {variant}, {runner.name}")
+            found[variant, runner] = _entry(judge, runner, tolerance)
+    return entries + [found[pair] for pair in product(case.variants, runners)]
 
 
-def _entry(judge: Judge, runner: Runner, label: str, tolerance: Tolerance | None) -> Entry:
+def _entry(judge: Judge, runner: Runner, tolerance: Tolerance | None) -> Entry:
     case, variant = judge.case, judge.variant
+    label = f"{variant}, {runner.name}"
 
     def absent(status: str, reason: str) -> Entry:
         fields = {"execution": runner.execution, "arithmetic": runner.arithmetic.name}
@@ -207,15 +207,7 @@ def _mistake_notes(case: Case) -> list[str]:
     if request.mistake == "none":
         return []
 
-    def is_changed(variant: str) -> bool:
-        forms = op.form(variant), op.form(variant, request)
-        try:
-            right, wrong = (case.program(form)(torch.float64) for form in forms)
-            return not all(torch.allclose(wrong[n], right[n], 1e-11, 1e-11) for n in right)
-        except Exception:  # the candidates have reported it
-            return True
-
-    if changed := [variant for variant in case.variants if is_changed(variant)]:
+    if changed := [variant for variant in case.variants if case.mistake_effect(variant) > 0]:
         return [f"The mistake {request.mistake} is planted in: {', '.join(changed)}."]
     needed = op.mistake(request.mistake).variants
     cure = "Run the designed inputs to expose it."

@@ -1,17 +1,17 @@
 """Judging one variant of a case: the reference for its budget, and the mistakes it may have."""
 
-from functools import cache, cached_property, partial
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import torch
 
 from lab.ops import Mistake
 from lab.ops.case import Case
-from lab.ops.op import Tensors
+from lab.ops.op import Form, Tensors
 from lab.requests import Arithmetic
 from lab.results import Outcome, TensorDiff, Tolerance, gradient_name
-from lab.verdict import Reference, Suspect, judge
-from lab.verdict.reference import in_float64
+from lab.verdict import Reference, Suspect, in_float64, judge
 
 _FLOAT64_SLACK = 2.0**-33  # how far apart two float64 runs of one formula may be, in roundoffs
 
@@ -19,10 +19,13 @@ _FLOAT64_SLACK = 2.0**-33  # how far apart two float64 runs of one formula may b
 class Judge:
     """Serves every candidate that runs one variant in one arithmetic."""
 
-    def __init__(self, case: Case, variant: str, arithmetic: Arithmetic) -> None:
+    def __init__(
+        self, case: Case, variant: str, arithmetic: Arithmetic, heartbeat: Callable[[], None]
+    ) -> None:
         self.case = case.rounded(arithmetic.storage_format)
         self.variant = variant
         self.arithmetic = arithmetic
+        self._heartbeat = heartbeat  # called before each run, so that judging can be cancelled
         self._too_large = [
             name
             for name, tensor in case.tensors.items()
@@ -47,8 +50,8 @@ class Judge:
         It earns that only by equalling the definition in float64, or by declaring a quantiser.
         """
         op, seed = self.case.op, self.case.request.seed
-        form, definition = op.form(self.variant), self.case.program(op.definition)
-        own = Reference(self.case.program(form), self.arithmetic, seed)
+        form, definition = op.form(self.variant), self._program(op.definition)
+        own = Reference(self._program(form), self.arithmetic, seed)
         if form is op.definition or self.variant in op.unquantised:
             return own
         if _agrees(own, in_float64(definition, seed)):
@@ -77,8 +80,18 @@ class Judge:
     @cached_property
     def _plain(self) -> Tensors | None:
         if form := self.case.op.unquantised.get(self.variant):
-            return {**self.reference.expected, **self.case.program(form)(torch.float64)}
+            return {**self.reference.expected, **self._program(form)(torch.float64)}
         return None
+
+    def _program(self, form: Form) -> Callable[[torch.dtype], Tensors]:
+        # Not through self, or the reference would keep its judge, and so itself, in memory.
+        run, heartbeat = self.case.program(form), self._heartbeat
+
+        def program(dtype: torch.dtype) -> Tensors:
+            heartbeat()
+            return run(dtype)
+
+        return program
 
     def _suspects(self, any_variant: bool) -> list[Suspect]:
         """A device's results may come from any rewrite, so they can have any rewrite's mistakes."""
@@ -89,13 +102,13 @@ class Judge:
         suspects = []
         for mistake in op.mistakes:
             if variant := next((name for name in variants if mistake.fits(name, request)), None):
-                run = cache(partial(self._mistaken, mistake, variant))
+                run = partial(self._mistaken, mistake, variant)
                 guesses = tuple(mistake.guesses(request)) if mistake.guesses else ()
                 suspects.append(Suspect(mistake.name, mistake.describe(request), run, guesses))
         return suspects
 
     def _mistaken(self, mistake: Mistake[Any], variant: str, value: float | None = None) -> Tensors:
-        return self.case.program(mistake.plant(self.case.op.form(variant), value))(torch.float64)
+        return self._program(mistake.plant(self.case.op.form(variant), value))(torch.float64)
 
     def _with_axes(self, tensor: TensorDiff) -> TensorDiff:
         for name, axes in self.case.op.axes.items():

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from lab.arithmetic import fused
 from lab.ops.inputs import Inputs
 from lab.ops.op import Form, Mistake, Source, Tensors, altered, swapping
 from lab.requests.batch_norm import NormComparison
@@ -97,10 +98,17 @@ def batch_norm(
     """gamma (u - mean) / sqrt(variance + epsilon) + beta, and the updated running statistics."""
     if steps.deviation is _deviation and steps.normalise_by is _as_they_are:
         return _kernel(u, norm, request)
-    mean, deviation, updated = statistics(u if request.training else None, norm, request, steps)
-    y = (u - per_channel(mean)) / per_channel(deviation)
-    y = y if norm.gamma is None else y * per_channel(norm.gamma)
-    return (y if norm.beta is None else y + per_channel(norm.beta)), updated
+
+    def written_out(u: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+        norm = Norm(*tensors)
+        mean, deviation, updated = statistics(u if request.training else None, norm, request, steps)
+        y = (u - per_channel(mean)) / per_channel(deviation)
+        y = y if norm.gamma is None else y * per_channel(norm.gamma)
+        return (y if norm.beta is None else y + per_channel(norm.beta)), *updated
+
+    # Fused like the kernel that it stands in for, so that a mistake brings no overflow with it.
+    y, *updated = fused(written_out, u, *norm)
+    return y, tuple(updated)
 
 
 def _kernel(u: Tensor, norm: Norm, request: NormComparison) -> tuple[Tensor, tuple[Tensor, ...]]:

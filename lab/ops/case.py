@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -79,6 +80,17 @@ class Case:
     def program(self, form: Form) -> Callable[[torch.dtype], Tensors]:
         """A form on these inputs, as the verdict takes it."""
         return lambda dtype: self.run(self.bind(form), dtype)
+
+    def mistake_effect(self, variant: str) -> float:
+        """How far the planted mistake moves any result, against its size: 0 if it moves none."""
+        right = self.program(self.op.form(variant))(torch.float64)
+        try:
+            wrong = self.program(self.op.form(variant, self.request))(torch.float64)
+            shares = [(wrong[n] - t).norm() / (t.norm() + 1e-3) for n, t in right.items()]
+        except Exception:  # it breaks the form outright
+            return math.inf
+        effect = float(torch.stack(shares).nan_to_num(math.inf).max())
+        return effect if effect > 1e-9 else 0.0
 
 
 def bind(form: Form, request: Comparison) -> Function:

@@ -8,15 +8,13 @@ import torch
 
 from lab.ops import resnet
 from lab.ops.batch_norm import add_norm_inputs, norm_designs, norm_mistakes
-from lab.ops.convolution import convolve
+from lab.ops.convolution import IMAGE_AXES, WEIGHT_AXES, check_windows, convolve
 from lab.ops.fake_quant import quantiser_mistakes, value_range, with_quantiser
 from lab.ops.folding import STEPS, folded, folded_weight, one_conv, two_conv, unfolded
 from lab.ops.inputs import Inputs, image_shape
 from lab.ops.op import Mistake, Op, Source, Tensors, register, swapping
 from lab.requests import ConvBnFold
 
-IMAGE_AXES = ("batch", "channel", "height", "width")
-WEIGHT_AXES = ("filter", "channel", "kernel row", "kernel column")
 _QUANTISED = {"two_conv": two_conv, "one_conv": one_conv}
 _FOLDING = ("folded", *_QUANTISED)
 
@@ -28,7 +26,11 @@ def _inputs(request: ConvBnFold, inputs: Inputs) -> None:
     taps = request.in_channels // request.group_count * prod(request.kernel_size)
     x = inputs.data("x", (request.batch, request.in_channels, request.height, request.width))
     w = inputs.parameter("w", shape, std=(2 / taps) ** 0.5)
-    b = inputs.parameter("b", sides[:1], std=0.5 * request.scale) if request.bias else None
+    positions = prod(x.shape[2:] if request.transposed else request.output_size)
+    check_windows(request.batch * positions * request.group_count, w)
+    # A bias far above the data's spread would swamp the data in a 16-bit format.
+    spread = float(x.nan_to_num(0, 0, 0).std(correction=0)) or 1.0
+    b = inputs.parameter("b", sides[:1], std=0.5 * spread) if request.bias else None
     add_norm_inputs(inputs, convolve(x, w, b, request), affine=request.affine)
     if request.quantises:
         low, high = value_range(folded_weight(inputs.tensors, request), request.quantiser)

@@ -5,8 +5,11 @@ from collections.abc import Callable
 from torch import Tensor
 from torch.nn import functional
 
+from lab.files import limits
 from lab.requests import ConvBnFold
 
+IMAGE_AXES = ("batch", "channel", "height", "width")
+WEIGHT_AXES = ("filter", "channel", "kernel row", "kernel column")
 Margins = Callable[[ConvBnFold, int, int], tuple[int, int]]
 
 
@@ -32,6 +35,12 @@ def convolve(
     rest = (left - columns, right - columns, top - rows, bottom - rows)
     x = functional.pad(x, rest) if any(rest) else x
     return functional.conv2d(x, w, b, stride, (rows, columns), dilation, groups)
+
+
+def check_windows(positions: int, w: Tensor) -> None:
+    """Refuse a convolution whose windows, which torch lays out in float64, would not fit."""
+    size = 8 * positions * w[0].numel()
+    limits.UNPACKED_BYTES.check(size, "kernel, batch, height and width: the convolution's input")
 
 
 def output_major(w: Tensor, request: ConvBnFold) -> Tensor:

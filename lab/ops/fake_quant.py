@@ -47,7 +47,7 @@ _TIES = {"up": _ties_up, "even": _ties_to_even}
 class QuantiserSteps:
     """The steps of the quantiser that a mistake can replace."""
 
-    round_zero_point: Callable[[Tensor], Tensor] = _half_up
+    nudges: bool = True
     round_value: Callable[[Tensor, Levels], Tensor] | None = None  # in place of the rule for ties
     masks_gradient: bool = True
 
@@ -79,13 +79,17 @@ def levels_of(
 ) -> Levels:
     """The grid over a range, nudged so that 0 is on it. An empty range holds only 0."""
     first, last = int(quantiser.narrow_range), 2**quantiser.bits - 1
-    width = 2 * torch.maximum(-low, high) if quantiser.symmetric else high - low
-    scale = torch.where(width > 0, width / (last - first), torch.ones_like(width))
     if quantiser.symmetric:
-        # Without a narrow range this is a tie, which the rounding of low / scale must not decide.
-        zero_point = steps.round_zero_point(torch.full_like(width, (first + last) / 2))
-    else:
-        zero_point = steps.round_zero_point((first - low / scale).clamp(first, last))
+        high = torch.maximum(-low, high)
+        low = -high
+    width = high - low
+    scale = torch.where(width > 0, width / (last - first), torch.ones_like(width))
+    # Symmetric without a narrow range is a tie, which the rounding of low / scale must not decide.
+    middle = torch.full_like(width, (first + last) / 2)
+    zero_point = middle if quantiser.symmetric else (first - low / scale).clamp(first, last)
+    if not steps.nudges:
+        return Levels(scale, zero_point, low, high, first)
+    zero_point = _half_up(zero_point)
     # As shares of the width, so that an end which needs no nudge stays exactly where it was.
     ends = ((code - zero_point) / (last - first) * width for code in (first, last))
     return Levels(scale, zero_point, next(ends), next(ends), first)
@@ -143,7 +147,7 @@ def quantiser_mistakes(steps: QuantiserSteps, variants: tuple[str, ...]) -> list
         Mistake(
             "zero_point_not_rounded",
             "its quantiser does not round the zero point, so 0 is not on the grid",
-            swapping(steps, round_zero_point=lambda zero_point: zero_point),
+            swapping(steps, nudges=False),
             variants=variants,
         ),
         Mistake(

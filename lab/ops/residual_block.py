@@ -19,7 +19,7 @@ from lab.ops.batch_norm import (
     norm_designs,
     norm_mistakes,
 )
-from lab.ops.conv_bn_fold import IMAGE_AXES, WEIGHT_AXES
+from lab.ops.convolution import IMAGE_AXES, WEIGHT_AXES, check_windows
 from lab.ops.inputs import Inputs, image_shape
 from lab.ops.op import Mistake, Op, Source, Tensors, altered, register, swapping
 from lab.requests import ResidualBlock
@@ -77,6 +77,7 @@ def _inputs(request: ResidualBlock, inputs: Inputs) -> None:
     def layer(x: Tensor, name: str, kernel: int, stride: int) -> Tensor:
         std = (2 / (x.shape[1] * kernel**2)) ** 0.5
         w = inputs.parameter(f"w{name}", (request.out_channels, x.shape[1], kernel, kernel), 0, std)
+        check_windows(x[:, 0, ::stride, ::stride].numel(), w)
         u = _convolve(x, w, stride)
         add_norm_inputs(inputs, u, name)
         norm = Norm.of(inputs.tensors, name)

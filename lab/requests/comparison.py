@@ -29,6 +29,18 @@ MAX_SIZE = 2**31  # of one axis; the limit on elements is checked when the reque
 
 Distribution = Literal["normal", "uniform", "large_offset", "tiny_variance", "outliers", "ties"]
 OneOrMore = BeforeValidator(lambda v: (v,) if isinstance(v, str | dict | Arithmetic) else v)
+Candidates = Annotated[tuple[str | Arithmetic, ...], OneOrMore]
+
+
+def candidates_setting(*default: str) -> Any:
+    """The `candidates` field of an op's request."""
+    return setting(
+        default,
+        "Candidates",
+        "What runs the op: torch, its compiler, ONNX Runtime or CUDA (native), or an arithmetic "
+        "(emulated).",
+        options=(*NATIVE_RUNNERS, *ARITHMETICS),
+    )
 
 
 def variants_setting(*default: str, help: str) -> Any:
@@ -64,13 +76,7 @@ class Comparison(Request):
     variants: Annotated[tuple[str, ...], OneOrMore] = setting(
         (), "Variants", "The ways of writing the op that each candidate runs; by default, all."
     )
-    candidates: Annotated[tuple[str | Arithmetic, ...], OneOrMore] = setting(
-        ("torch-fp32", "torch-bf16"),
-        "Candidates",
-        "What runs the op: torch, its compiler, ONNX Runtime or CUDA (native), or an arithmetic "
-        "(emulated).",
-        options=(*NATIVE_RUNNERS, *ARITHMETICS),
-    )
+    candidates: Candidates = candidates_setting("torch-fp32", "torch-bf16")
     inputs: str = inputs_setting()
     mistake: str = mistake_setting()
 

@@ -204,15 +204,13 @@ class ConvBnFold(NormComparison):
         planes = self.batch * self.in_channels
         padded = (n + sum(self.margins(n, k)) for n, k in zip(size, self.kernel_size, strict=True))
         taps = self.in_channels // self.group_count * prod(self.kernel_size)
-        outputs = self.batch * prod(self.output_size)
-        windows = self.batch * prod(size) if self.transposed else outputs
+        inputs, weights = planes * prod(size), self.out_channels * taps
+        outputs = self.batch * self.out_channels * prod(self.output_size)
         return {
-            "batch, in_channels, height and width: the input": planes * prod(size),
-            "out_channels, in_channels and kernel: the weight": self.out_channels * taps,
-            "batch, out_channels and stride: the output": self.out_channels * outputs,
+            "batch, in_channels, height and width: the input, with its gradient,": 2 * inputs,
+            "out_channels, in_channels and kernel: the weight, with its gradient,": 2 * weights,
+            "batch, out_channels and stride: the output, with its gradient,": 2 * outputs,
             "pad and dilation: the padded input": 0 if self.transposed else planes * prod(padded),
-            # torch lays all windows out in memory when it convolves in float64.
-            "kernel, height and width: the windows": windows * taps,
         }
 
     def applies(self, field: str) -> bool:

@@ -8,8 +8,10 @@ from pydantic import model_validator
 from lab.requests.base import Preset, setting
 from lab.requests.batch_norm import NormComparison, NormMistake, training_setting
 from lab.requests.comparison import (
+    Candidates,
     Distribution,
     OneOrMore,
+    candidates_setting,
     inputs_setting,
     mistake_setting,
     size_setting,
@@ -74,6 +76,7 @@ class ResidualBlock(NormComparison):
     variants: Annotated[tuple[Literal["unfused", "fused"], ...], OneOrMore] = variants_setting(
         "unfused", "fused", help="fused works one size up and stores only its results."
     )
+    candidates: Candidates = candidates_setting("torch-bf16")
     inputs: Literal[Distribution, "designed", "upstream", "resnet18"] = inputs_setting(
         "upstream: Paddle's test. resnet18: a pretrained block and a photo."
     )
@@ -115,13 +118,13 @@ class ResidualBlock(NormComparison):
         return self.shortcut == "projection" or self._changes_shape
 
     def tensor_sizes(self) -> dict[str, int]:
-        inputs = self.batch * self.height * self.width
-        taps = 9 * max(self.in_channels, self.out_channels)
+        inputs = self.batch * self.in_channels * self.height * self.width
+        weights = 9 * self.out_channels * (self.in_channels + self.out_channels)
+        outputs = self._outputs * self.out_channels
         return {
-            "batch, in_channels, height and width: the input": inputs * self.in_channels,
-            "in_channels and out_channels: a weight": self.out_channels * taps,
-            # torch lays all windows out in memory when it convolves in float64.
-            "batch, channels, height and width: the windows": self._outputs * taps,
+            "batch, in_channels, height and width: the input, with its gradient,": 2 * inputs,
+            "in_channels and out_channels: the block, with its weights' gradients,": 2 * weights,
+            "batch, out_channels, height and width: the output, with its gradient,": 2 * outputs,
         }
 
     def applies(self, field: str) -> bool:

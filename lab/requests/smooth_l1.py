@@ -96,4 +96,4 @@ class SmoothL1(Comparison):
         return self.beta**-2 if self.convention == "sigma" else self.beta
 
     def tensor_sizes(self) -> dict[str, int]:
-        return {"shape: the prediction": prod(self.shape)}
+        return {"shape: the loss, with its inputs and their gradients,": 5 * prod(self.shape)}
