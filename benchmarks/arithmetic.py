@@ -44,8 +44,8 @@ def rounding() -> None:
     times = ratio(partial(lab.round_to, tensor, "bf16"), tensor.clone)
     show("round a 4M torch tensor to bf16, against a clone", times, at_most=1.5)
     for name in ("mxfp8", "nvfp4"):
-        times = ratio(partial(lab.round_to, VALUES, name), VALUES.copy, 3)
-        show(f"round 4M values to {name}, against a copy", times)
+        times = ratio(partial(lab.round_to, VALUES, name), VALUES.copy)
+        show(f"round 4M values to the block format {name}, against a copy", times)
 
 
 def matmul() -> None:

@@ -79,7 +79,7 @@ def _matrix_unit(a: Factors, b: Factors, unit: MatrixUnit, arithmetic: Arithmeti
 
     def run(a: Factors, b: Factors, out: Array, terms: tuple[int, int]) -> None:
         sizes = (side.values if side.sizes is None else side.sizes for side in (a, b))
-        arguments = (a.values, b.values, *sizes, out, parameters, grid, terms)
+        arguments: Any = (a.values, b.values, *sizes, out, parameters, grid, terms)
         _over_tiles(partial(matrix_unit.sum_blocks, *arguments), out, terms[1] - terms[0])
 
     def by_warp(out: Array, terms: tuple[int, int]) -> None:

@@ -5,9 +5,9 @@ filter. A weight gradient's run over the batch and then output positions.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -140,7 +140,7 @@ class InputGradient:
             spare = tuple(s - 1 for s in self.geometry.stride)
             adjoint = Convolution(adjoint.geometry._replace(output_padding=spare))
         lowered = adjoint.lower(gradient, weight)
-        inside = (..., *map(slice, sizes))
+        inside = _corner(sizes)
         return lowered._replace(restore=lambda total: lowered.restore(total)[inside].contiguous())
 
     def _adjoint(self) -> Convolution:
@@ -168,7 +168,7 @@ class WeightGradient:
         small, large = (x, gradient) if self.geometry.transposed else (gradient, x)
         groups, (batch, rows, *outputs) = self.geometry.groups, small.shape
         positions, columns = math.prod(outputs), math.prod(self.weight_shape[1:])
-        windows = _windows(large, self.weight_shape[2:], self.geometry)[..., *map(slice, outputs)]
+        windows = _windows(large, self.weight_shape[2:], self.geometry)[_corner(outputs)]
         return Lowered(
             small.transpose(0, 1).reshape(groups, rows // groups, batch, positions),
             windows.reshape(batch, groups, columns, positions).permute(1, 0, 3, 2),
@@ -184,6 +184,11 @@ def _backward(
     both = torch.ops.aten.convolution_backward(gradient, x, weight, None, *geometry, wanted)
     result: Tensor = both[which]
     return result
+
+
+def _corner(sizes: Sequence[int]) -> tuple[Any, ...]:
+    """The index of the first so many entries along each of the last axes."""
+    return (..., *map(slice, sizes))
 
 
 def _pad(x: Tensor, before: Sizes, after: Sizes) -> Tensor:
@@ -208,7 +213,7 @@ def _as_direct(x: Tensor, weight: Tensor, geometry: Geometry) -> tuple[Tensor, T
     axes = len(stride)
     spread_sizes = [(size - 1) * s + 1 for size, s in zip(x.shape[2:], stride, strict=True)]
     spread = x.new_zeros(*x.shape[:2], *spread_sizes)
-    spread[..., *(slice(None, None, s) for s in stride)] = x
+    spread[(slice(None),) * 2 + tuple(slice(None, None, s) for s in stride)] = x
     reach = zip(weight.shape[2:], dilation, padding, strict=True)
     before = tuple(d * (k - 1) - p for k, d, p in reach)
     after = tuple(b + e for b, e in zip(before, extra, strict=True))

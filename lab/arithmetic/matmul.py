@@ -37,7 +37,8 @@ def matmul(
     arithmetic = get_arithmetic(arithmetic)
     left, right = to_numpy(a, "a"), to_numpy(b, "b")
     shape = result_shape(left.shape, right.shape)
-    with torch._C._DisableTorchDispatch():  # an enclosing `emulate` has no say here
+    # An enclosing `emulate` or autocast has no say here.
+    with torch._C._DisableTorchDispatch(), torch.autocast("cpu", enabled=False):
         start = None if c is None else tensor_of(_start(to_numpy(c, "c"), shape, arithmetic))
         along_a, along_b = Matmul().sum_axes()
         operands = (

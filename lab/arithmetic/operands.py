@@ -4,7 +4,6 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -18,6 +17,7 @@ from lab.formats import (
     quantise_blocks,
     quantise_max_abs,
     quantise_scaled,
+    round_blocks,
 )
 from lab.requests import Arithmetic
 
@@ -58,24 +58,15 @@ def _in_blocks(
     rows = tensor.movedim(along.axis, -1)
     length = rows.shape[-1] // along.groups
     grouped = memory_of(rows).reshape(*rows.shape[:-1], along.groups, length)
-    blocks = quantise_blocks(grouped, format, arithmetic.operand_rounding)
 
-    def arranged(elements: NDArray[Any]) -> Tensor:
-        values = blocks._replace(elements=elements, step=1.0).decode(length).reshape(rows.shape)
-        return torch.empty_like(tensor).copy_(tensor_of(values).movedim(-1, along.axis))
+    def arranged(values: NDArray[Any]) -> Tensor:
+        return tensor_of(values.reshape(rows.shape)).movedim(-1, along.axis).contiguous()
 
-    codes = arranged(blocks.elements)
     if arithmetic.unit is None:
-        return Operand(Operand(codes, blocks.step).decode())
-    if format.rule == "e4m3":
-        blocks = blocks._replace(scales=_as_stored(blocks.scales, FORMATS["e4m3"].min_normal))
-    if arithmetic.unit.group > 1:  # a group is aligned by its scales alone
-        sizes = np.abs(np.sign(blocks.elements))
-    else:
-        sizes = _as_stored(blocks.elements, format.element.min_normal)
-    return Operand(codes, blocks.step, arranged(sizes))
-
-
-def _as_stored(values: NDArray[Any], min_normal: float) -> NDArray[Any]:
-    """Magnitudes in which a subnormal has the exponent that its format stores."""
-    return np.where(values == 0, values, np.maximum(np.abs(values), min_normal))
+        return Operand(arranged(round_blocks(grouped, format, arithmetic.operand_rounding)))
+    values, scales, step = quantise_blocks(grouped, format, arithmetic.operand_rounding)
+    if arithmetic.unit.group == 1:  # a subnormal element has the exponent that its format stores
+        sizes = np.maximum(np.abs(values), scales * format.element.min_normal)
+    else:  # a group is aligned by its scales alone
+        sizes = np.maximum(scales, FORMATS["e4m3"].min_normal if format.rule == "e4m3" else 0)
+    return Operand(arranged(values), step, arranged(np.where(values == 0, values, sizes)))

@@ -19,7 +19,7 @@ from lab.formats.arrays import to_numpy
 from lab.progress import SILENT, Progress
 from lab.requests import ARITHMETICS, Arithmetic, Formats, get_arithmetic
 from lab.requests.base import suggestion
-from lab.results import Result, Verdict
+from lab.results import Exhibit, Result, Verdict
 
 Array = NDArray[Any]
 
@@ -45,7 +45,7 @@ def run(request: Formats, progress: Progress = SILENT) -> Result:
         progress(0.3 * position / len(formats), f"Rounding to {format.name}")
         fits.append(ranges.fit(values, format))
     elements = [f if isinstance(f, Format) else f.element for f in formats if "int8" not in f.name]
-    exhibits = [
+    exhibits: list[Exhibit] = [
         ranges.distribution(values, scalars),
         ranges.snr_against_scale(values, formats),
         ranges.fit_table(fits),
@@ -76,6 +76,7 @@ def run(request: Formats, progress: Progress = SILENT) -> Result:
 def _tensor(request: Formats) -> tuple[str, Array, list[str]]:
     """What to call the tensor, its finite values times the scale, and notes on those choices."""
     notes = []
+    values: Array
     if request.file is None:
         name = f"the generated {request.example.replace('normal', 'values')}"
         values = _EXAMPLES[request.example](np.random.default_rng(request.seed)).astype(np.float32)

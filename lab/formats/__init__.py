@@ -1,6 +1,6 @@
 """Number formats, rounding and scaling, on NumPy arrays. Numba loads when a kernel first runs."""
 
-from lab.formats.blocks import BLOCK_FORMATS, BlockFormat, quantise_blocks
+from lab.formats.blocks import BLOCK_FORMATS, BlockFormat, quantise_blocks, round_blocks
 from lab.formats.cast import get_any_format, round_to
 from lab.formats.rounding import MODES, Mode, round_array
 from lab.formats.scalar import FORMATS, Format, format_of, get_format
@@ -22,5 +22,6 @@ __all__ = [
     "quantise_max_abs",
     "quantise_scaled",
     "round_array",
+    "round_blocks",
     "round_to",
 ]

@@ -4,17 +4,18 @@ They follow the OCP Microscaling Formats specification 1.0, and the NVFP4 recipe
 Transformer Engine.
 """
 
+import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lab.formats.rounding import round_array
+from lab.formats.rounding import MODES, grid_for, in_stretches, key_of
 from lab.formats.scalar import FORMATS, Format
 from lab.formats.scaled import largest_finite
 
-_FLOAT32_MAX = np.float32(FORMATS["fp32"].max_value)
 # The multiples of 2^-6 below 2 are the subnormals and the first binade of this format.
 _MXINT8_ELEMENT = Format("int8", 2, 6)
 
@@ -30,7 +31,7 @@ class BlockFormat:
 
     name: str
     element: Format
-    size: int = 32
+    size: Literal[16, 32] = 32
     rule: Literal["floor", "ceil", "e4m3"] = "floor"
 
     @property
@@ -46,19 +47,24 @@ class BlockFormat:
         return -self.element.max_value, self.element.max_value
 
 
+class Scaling(NamedTuple):
+    """A block format's rule for one tensor, as the numbers that the kernel needs."""
+
+    size: int
+    least: float
+    most: float
+    per_binade: float  # a power-of-two scale, over the binade of its block's largest value
+    never_clips: bool
+    gain: float  # brings the whole tensor into the range of e4m3 scales; 0 under other rules
+    step: float  # undoes the gain
+
+
 class Blocks(NamedTuple):
-    """A tensor as `elements * scales * step`, with its last axis padded and cut into blocks."""
+    """A tensor as `values * step`, where each value is an element times its block's scale."""
 
-    elements: NDArray[Any]  # (..., blocks, size)
-    scales: NDArray[Any]  # (..., blocks, 1)
+    values: NDArray[Any]
+    scales: NDArray[Any]  # one for each value
     step: float
-
-    def decode(self, length: int) -> NDArray[Any]:
-        """The values, with the last axis `length` long again."""
-        with np.errstate(over="ignore"):
-            values = self.elements * self.scales * self.step
-        *leading, blocks, size = values.shape
-        return np.asarray(values.reshape(*leading, blocks * size)[..., :length])
 
 
 _MX_ELEMENTS = {
@@ -79,41 +85,51 @@ BLOCK_FORMATS = {
 }
 
 
-def quantise_blocks(
+def round_blocks(
     values: NDArray[Any], format: BlockFormat, mode: str = "nearest_even", seed: int = 0
+) -> NDArray[Any]:
+    """Round along the last axis. A block that holds a NaN or an infinity becomes all NaN."""
+    return _run(values, format, mode, seed, in_parts=False).values
+
+
+def quantise_blocks(
+    values: NDArray[Any], format: BlockFormat, mode: str = "nearest_even"
 ) -> Blocks:
-    """Quantise along the last axis. A block that holds a NaN or an infinity becomes all NaN."""
-    *leading, length = values.shape
-    count = -(-length // format.size)
-    padded = np.zeros((*leading, count * format.size), values.dtype)
-    padded[..., :length] = values
-    blocks = padded.reshape(*leading, count, format.size)
-    largest = np.abs(blocks).max(axis=-1, keepdims=True)
-    with np.errstate(all="ignore"):
-        if format.rule == "e4m3":
-            scales, step = _e4m3_scales(largest.astype(np.float32), format)
-            scaled = blocks.astype(np.float32) * np.minimum(1 / (scales * step), _FLOAT32_MAX)
-        else:
-            scales, step = _power_scales(largest, format), 1.0
-            scaled = blocks / scales
-    elements = round_array(scaled, format.element, mode, saturate=True, seed=seed, out=scaled)
-    np.clip(elements, *format.limits, out=elements)
-    return Blocks(elements, np.where(np.isfinite(largest), scales, np.nan), step)
+    """`round_blocks`, in the parts that a matrix unit takes."""
+    return _run(values, format, mode, 0, in_parts=True)
 
 
-def _power_scales(largest: NDArray[Any], format: BlockFormat) -> NDArray[Any]:
-    fractions, exponents = np.frexp(largest)
-    top_fraction, top_exponent = np.frexp(format.limits[1])
-    exponents -= top_exponent
-    if format.rule == "ceil":
-        exponents += fractions > top_fraction
-    exponents = np.where(largest == 0, -127, np.clip(exponents, -127, 127))
-    return np.asarray(np.ldexp(np.ones_like(largest), exponents))
+def _run(values: NDArray[Any], format: BlockFormat, mode: str, seed: int, in_parts: bool) -> Blocks:
+    from lab.formats.kernels import round_block_run
+
+    length, dtype = (
+        values.shape[-1],
+        np.dtype(np.float32 if format.rule == "e4m3" else values.dtype),
+    )
+    with np.errstate(over="ignore"):
+        padded = np.ascontiguousarray(values, dtype)
+    if length % format.size:
+        padded = np.pad(padded, [(0, 0)] * (values.ndim - 1) + [(0, -length % format.size)])
+    out = np.empty_like(padded)
+    scales = np.empty_like(padded if in_parts else padded[..., :0])
+    grids = (
+        grid_for(format.element, dtype, mode, saturate=True),
+        grid_for(FORMATS["e4m3"], dtype, "nearest_even", saturate=True),
+    )
+    scaling = _scaling(padded, format)
+    settings: Any = (grids, scaling, MODES.index(mode), key_of(seed))
+    run = partial(round_block_run, padded.ravel(), out.ravel(), scales.ravel(), *settings)
+    in_stretches(run, padded.size, format.size)
+    out, scales = (part[..., :length].astype(values.dtype, copy=False) for part in (out, scales))
+    return Blocks(out, scales, scaling.step)
 
 
-def _e4m3_scales(largest: NDArray[Any], format: BlockFormat) -> tuple[NDArray[Any], float]:
-    # In float32 and in this order, since another order changes rare last bits.
-    scale_format, top = FORMATS["e4m3"], format.limits[1]
-    gain = np.float32(scale_format.max_value * top) / np.float32(largest_finite(largest))
-    gain = np.minimum(gain, _FLOAT32_MAX)
-    return round_array(largest / top * gain, scale_format, saturate=True), float(1 / gain)
+def _scaling(values: NDArray[Any], format: BlockFormat) -> Scaling:
+    (least, most), gain, step = format.limits, 0.0, 1.0
+    if format.rule == "e4m3":
+        with np.errstate(divide="ignore", over="ignore"):
+            top = np.float32(FORMATS["e4m3"].max_value * most) / np.float32(largest_finite(values))
+        gain = min(float(top), FORMATS["fp32"].max_value)
+        step = float(1 / np.float32(gain))
+    per_binade = math.ldexp(1.0, 1 - math.frexp(most)[1])
+    return Scaling(format.size, least, most, per_binade, format.rule == "ceil", gain, step)

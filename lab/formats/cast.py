@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from lab.errors import LabError
 from lab.formats.arrays import is_tensor, same_kind, to_numpy
-from lab.formats.blocks import BLOCK_FORMATS, BlockFormat, quantise_blocks
+from lab.formats.blocks import BLOCK_FORMATS, BlockFormat, round_blocks
 from lab.formats.rounding import Mode, round_array
 from lab.formats.scalar import Format, get_format
 
@@ -67,24 +67,23 @@ def round_to(
             raise LabError(f"x holds {values.dtype} values. Convert it to floating point first.")
         values = values.astype(np.float64)
     if isinstance(target, Format):
-        options = {"saturate": bool(saturate), "flush": bool(flush_to_zero)}
-        rounded = round_array(values, target, mode, seed=seed, out=None, **options)
+        saturate, flush = bool(saturate), bool(flush_to_zero)
+        rounded = round_array(values, target, mode, saturate=saturate, flush=flush, seed=seed)
     elif flush_to_zero:
         raise LabError(f"{target.name} keeps its subnormals. Leave flush_to_zero out.")
     else:
-        rounded = _round_blocks(values, target, mode, seed, axis)
+        rounded = _along(values, target, mode, seed, axis)
     return cast(_Values, _as_given(rounded, x, target.name))
 
 
-def _round_blocks(
+def _along(
     values: NDArray[Any], format: BlockFormat, mode: Mode, seed: int, axis: int
 ) -> NDArray[Any]:
     rows = np.atleast_1d(values)
     if not isinstance(axis, Integral) or not -rows.ndim <= axis < rows.ndim:
         raise LabError(f"axis must be one of the {rows.ndim} axes of x, but is {axis!r:.80}.")
-    rows = np.moveaxis(rows, axis, -1)
-    decoded = quantise_blocks(rows, format, mode, seed).decode(rows.shape[-1])
-    return np.moveaxis(decoded, -1, axis).astype(values.dtype, order="C").reshape(values.shape)
+    rounded = round_blocks(np.moveaxis(rows, axis, -1), format, mode, seed)
+    return np.moveaxis(rounded, -1, axis).reshape(values.shape)
 
 
 def _as_given(rounded: NDArray[Any], x: Any, name: str) -> Any:

@@ -1,13 +1,15 @@
-"""The compiled rounding loop. Importing it loads Numba, so `rounding` does that late."""
+"""The compiled rounding loops. Importing them loads Numba, so their callers do that late."""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lab.formats.blocks import Scaling
 from lab.formats.lanes import (
     WIDTH,
     Lanes,
+    any_lane,
     as_float,
     as_signed,
     ceil,
@@ -23,6 +25,7 @@ from lab.formats.lanes import (
     magnitude,
     rint,
     store_some,
+    swapped,
     trunc,
     where,
 )
@@ -31,6 +34,7 @@ from lab.formats.rounding import Grid
 # Positions in `rounding.MODES`.
 NEAREST_EVEN, NEAREST_AWAY, TOWARD_ZERO, TOWARD_POSITIVE, TOWARD_NEGATIVE, STOCHASTIC = range(6)
 
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 _LANE_NUMBERS = np.arange(WIDTH, dtype=np.uint32)
 
 
@@ -93,19 +97,76 @@ def round_lanes(x: Lanes, grid: Grid, mode: int, first: int, key: int) -> Lanes:
     power = min(max(binade(x), grid.least), grid.most)
     size = magnitude(_to_integer(x * two_over(power) * grid.up, mode, first, key))
     size = size * grid.down * power
-    beyond = where(x < 0, full(x, grid.below), grid.above)
-    beyond = where(magnitude(x) == np.inf, grid.infinite, beyond)
-    size = where(size > grid.largest, beyond, where(size < grid.flush, 0, size))
-    return copysign(size, x) + grid.zero
+    if any_lane(size > grid.largest):
+        beyond = where(x < 0, full(x, grid.below), grid.above)
+        beyond = where(magnitude(x) == np.inf, grid.infinite, beyond)
+        size = where(size > grid.largest, beyond, size)
+    return copysign(where(size < grid.flush, 0, size), x) + grid.zero
 
 
 @kernel
 def round_run(
-    values: NDArray[Any], out: NDArray[Any], grid: NDArray[Any], mode: int, first: int, key: int
+    values: NDArray[Any],
+    out: NDArray[Any],
+    grid: NDArray[Any],
+    mode: int,
+    key: int,
+    first: int,
+    stop: int,
 ) -> None:
-    """Round a contiguous run of values, which begins at position `first` of its tensor."""
+    """Round a stretch of a flat array."""
     fields = read_grid(grid)
-    for start in range(0, values.size, WIDTH):
-        x = load_some(values, (start,), values.size - start)
-        rounded = round_lanes(x, fields, mode, first + start, key)
-        store_some(out, (start,), values.size - start, rounded)
+    for start in range(first, stop, WIDTH):
+        at, count = (start,), stop - start
+        x = load_some(values, at, count)
+        store_some(out, at, count, round_lanes(x, fields, mode, start, key))
+
+
+@inline
+def _largest_in_block(x: Lanes, size: int) -> Lanes:
+    """For blocks of 16 or 32 lanes. Compared as integers, a NaN is larger than any number."""
+    bits = as_signed(magnitude(x))
+    bits = max(bits, swapped(bits, 1))
+    bits = max(bits, swapped(bits, 2))
+    bits = max(bits, swapped(bits, 4))
+    bits = max(bits, swapped(bits, 8))
+    return as_float(max(bits, swapped(bits, 16)) if size == 32 else bits)
+
+
+@inline
+def _scale_block(x: Lanes, scaling: Scaling, scale_grid: Grid) -> tuple[Lanes, Lanes]:
+    """The values in units of their block's scale, and that scale."""
+    largest = _largest_in_block(x, scaling.size)
+    if scaling.gain:  # in float32 and in this order, since another order changes rare last bits
+        scale = round_lanes(largest / scaling.most * scaling.gain, scale_grid, NEAREST_EVEN, 0, 0)
+        scaled = x * min(1 / (scale * scaling.step), _FLOAT32_MAX)
+    else:
+        scale = max(binade(largest) * scaling.per_binade, 2.0**-127)
+        if scaling.never_clips:
+            scale = where(largest > scale * scaling.most, scale * 2, scale)
+        scale = min(scale, 2.0**127)
+        scaled = x / scale
+    return scaled, where(largest < np.inf, scale, np.nan)
+
+
+@kernel
+def round_block_run(
+    values: NDArray[Any],
+    out: NDArray[Any],
+    scales: NDArray[Any],
+    grids: tuple[NDArray[Any], NDArray[Any]],
+    scaling: Scaling,
+    mode: int,
+    key: int,
+    first: int,
+    stop: int,
+) -> None:
+    """Round whole blocks. If there is room for `scales`, keep them and leave the step out."""
+    grid, scale_grid = read_grid(grids[0]), read_grid(grids[1])
+    for start in range(first, stop, WIDTH):
+        at, count = (start,), stop - start
+        scaled, scale = _scale_block(load_some(values, at, count), scaling, scale_grid)
+        rounded = round_lanes(min(max(scaled, scaling.least), scaling.most), grid, mode, start, key)
+        store_some(out, at, count, rounded * scale * (1.0 if scales.size else scaling.step))
+        if scales.size:
+            store_some(scales, at, count, scale)

@@ -103,6 +103,7 @@ for _functions, _emit in {
     (operator.add, operator.iadd): _instruction(f="fadd", i="add", u="add"),
     (operator.sub, operator.isub): _instruction(f="fsub", i="sub", u="sub"),
     (operator.mul, operator.imul): _instruction(f="fmul", i="mul", u="mul"),
+    (operator.truediv,): _instruction(f="fdiv"),
     (operator.and_, operator.iand): _instruction(i="and_", u="and_"),
     (operator.or_, operator.ior): _instruction(i="or_", u="or_"),
     (operator.xor, operator.ixor): _instruction(i="xor", u="xor"),
@@ -235,6 +236,13 @@ def _greatest(_: Any, x: Any) -> Any:
     return x.dtype(x), lower
 
 
+def _swapped(_: Any, x: Any, distance: Any) -> Any:
+    """Each lane i exchanged with lane i ^ distance, for a constant distance."""
+    order = [lane ^ distance.literal_value for lane in range(WIDTH)]
+    mask = ir.VectorType(ir.IntType(32), WIDTH)(order)
+    return x(x, distance), lambda _, builder, __, v: builder.shuffle_vector(v[0], v[0], mask)
+
+
 def _square(_: Any, like: Any) -> Any:
     """An empty WIDTH x WIDTH array on the kernel's stack, starting on a cache line."""
     array = types.Array(like.dtype, 2, "C")
@@ -320,6 +328,7 @@ magnitude, rint, trunc, floor, ceil = map(_unary, ("fabs", "rint", "trunc", "flo
 as_float, as_signed, as_unsigned = map(_reinterpretation, ("float", "int", "uint"))
 fma, copysign, where, full = map(intrinsic, (_fma, _copysign, _where, _full))
 convert, exponent, any_lane, greatest = map(intrinsic, (_convert, _exponent, _any_lane, _greatest))
+swapped = intrinsic(prefer_literal=True)(_swapped)
 square, load, store, element = map(intrinsic, (_square, _load, _store, _element))
 load_short, store_short = map(intrinsic, (_load_short, _store_short))
 

@@ -1,7 +1,8 @@
 """Rounding float32 and float64 arrays to a scalar format, in one step."""
 
 import math
-from functools import cache, lru_cache
+from collections.abc import Callable
+from functools import cache, lru_cache, partial
 from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
@@ -94,27 +95,23 @@ def round_array(
         source, target = values.transpose(memory_order), out.transpose(memory_order)
     direct = target.flags.c_contiguous
     flat = target.ravel() if direct else np.empty(target.size, target.dtype)
-    _round_flat(source.ravel(), flat, grid, MODES.index(mode), _key(seed) if seed else 0)
+    key = key_of(seed) if mode == "stochastic" else 0
+    in_stretches(partial(_kernel(), source.ravel(), flat, grid, MODES.index(mode), key), flat.size)
     if not direct:
         target[...] = flat.reshape(target.shape)
     return out
 
 
-def _round_flat(
-    values: NDArray[Any], out: NDArray[Any], grid: NDArray[Any], mode: int, key: int
-) -> None:
-    run = _kernel()
-    if values.size < 2 * _VALUES_PER_THREAD:
-        run(values, out, grid, mode, 0, key)
+def in_stretches(run: Callable[[int, int], None], size: int, block: int = 1) -> None:
+    """Call `run(start, stop)` over `range(size)`, on all cores if that pays, splitting no block."""
+    if size < 2 * _VALUES_PER_THREAD:
+        run(0, size)
     else:
-        in_parallel(
-            lambda start, stop: run(values[start:stop], out[start:stop], grid, mode, start, key),
-            values.size,
-            _VALUES_PER_THREAD,
-        )
+        least = _VALUES_PER_THREAD // block
+        in_parallel(lambda start, stop: run(start * block, stop * block), size // block, least)
 
 
-def _key(seed: int) -> int:
+def key_of(seed: int) -> int:
     """63 bits in which neighbouring seeds have nothing in common (SplitMix64's finaliser)."""
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         seed = (seed ^ (seed >> shift)) * factor % 2**64

@@ -3,7 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterator, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from lab.errors import LabError
@@ -32,13 +32,11 @@ def _general() -> Iterator[Entry]:
     for half in ("fp16", "bf16"):
         about = "The IPU's stochastic rounding."
         yield _entry(f"{half}-stochastic", "documented", about, storage=half, rounding="stochastic")
-    integers = {"evidence": "documented", "accumulator": "exact"}
-    for name, about, fields in (
-        ("xpu-int16", "Paddle on XPU.", {"operands": "int16"}),
-        ("int8", "Dynamic symmetric quantisation.", {"operands": "int8"}),
-        ("int8-pair16", "int8 on x86 without VNNI.", {"operands": "int8", "saturate_pairs": True}),
-    ):
-        yield _entry(name, stands_for=about, **{**integers, **fields})  # type: ignore[arg-type]
+    exact = partial(_entry, accumulator="exact")
+    yield exact("xpu-int16", "documented", "Paddle on XPU.", operands="int16")
+    yield exact("int8", "documented", "Dynamic symmetric quantisation.", operands="int8")
+    about = "int8 on x86 without VNNI."
+    yield exact("int8-pair16", "documented", about, operands="int8", saturate_pairs=True)
     for fp8 in ("e4m3", "e5m2"):
         yield _entry(fp8, "library", "fp8 scaled per tensor.", storage="bf16", operands=fp8)
     for name, format in BLOCK_FORMATS.items():

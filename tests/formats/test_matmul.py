@@ -158,7 +158,7 @@ def test_block_scaled_units_equal_the_exact_twin(name):
         scales = 2.0 ** draw.integers(-9, 9, (2, 9, 1))
         x = (draw.normal(size=(2, 9, 16)) ** 3 * scales).reshape(2, -1).astype(np.float32)
         sides = [quantise_blocks(row, format) for row in x]
-        factors = [np.stack(np.broadcast_arrays(*s[:2]), -1).reshape(-1, 2).tolist() for s in sides]
+        factors = [np.c_[s.values / np.maximum(s.scales, 1e-30), s.scales].tolist() for s in sides]
         terms = []
         for group in twins.runs(list(zip(*factors, strict=True)), unit.group):
             (p, s), (q, t) = group[0]

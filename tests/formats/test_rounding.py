@@ -144,13 +144,14 @@ def test_stochastic_rounding_never_moves_a_value_of_the_format():
     same_bits(lab.round_to(values, "bf16", "stochastic"), values)
 
 
-def test_stochastic_rounding_depends_on_the_seed_but_not_on_layout_or_threads(monkeypatch):
+@pytest.mark.parametrize("name", ["e4m3", "mxfp4"])
+def test_stochastic_rounding_follows_the_seed_and_not_layout_or_threads(name, monkeypatch):
     x = np.random.default_rng(0).normal(size=(1100, 1001)).astype(np.float32)
     state = np.random.get_state()[1].copy(), torch.get_rng_state()
     results = []
     for count, values in ((1, x), (2, x), (1, np.asfortranarray(x))):
         monkeypatch.setattr(threads, "thread_count", lambda count=count: count)
-        results.append(lab.round_to(values, "e4m3", "stochastic", seed=7))
+        results.append(lab.round_to(values, name, "stochastic", seed=7))
     assert all(np.array_equal(result, results[0]) for result in results)
     assert not np.array_equal(*(lab.round_to(x[0], "e4m3", "stochastic") for _ in range(2)))
     assert np.array_equal(state[0], np.random.get_state()[1])
@@ -163,6 +164,7 @@ VIEWS = {
     "reversed": lambda x: x[::-1],
     "broadcast": lambda x: np.broadcast_to(x[0], x.shape),
     "big-endian": lambda x: x.astype(">f4"),
+    "unaligned": lambda x: np.frombuffer(b"." + x.tobytes(), x.dtype, offset=1),
     "half": lambda x: x.astype(np.float16),
     "bfloat16": lambda x: x.astype(ml_dtypes.bfloat16),
     "no axes": lambda x: x[0, 0, 0, ...],
