@@ -144,11 +144,16 @@ class Seat:
                 self.scheduler.submit(job)
             return self._job
 
-    def leave(self) -> None:
-        """Cancel and forget the job."""
+    def stop(self) -> None:
+        """Cancel the job but hold on to it, so that it is not started again."""
         with self._lock:
             if self._job is not None:
                 self.scheduler.cancel(self._job)
+
+    def leave(self) -> None:
+        """Cancel and forget the job."""
+        with self._lock:
+            self.stop()
             self._job = None
 
 

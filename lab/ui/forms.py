@@ -25,16 +25,14 @@ _ROUND = "examples chosen"
 
 def form(
     cls: type[_R],
-    prefix: str = "",
     skip: Collection[str] = (),
     examples: DeltaGenerator | None = None,
 ) -> _R:
     """Draw the form and give its request. If that is bad, a `LabError` follows the drawing.
 
-    Forms that share a page each need a `prefix`, such as "base.", for their part of the address.
     Fields in `skip` are not drawn. `examples` is another place for the choice of example.
     """
-    state = _Form(cls, prefix, skip)
+    state = _Form(cls, skip)
     with examples or st.container():
         state.draw_presets()
     return state.draw()
@@ -48,14 +46,11 @@ def address_of(request: Request) -> dict[str, str]:
 class _Form(Generic[_R]):
     """Streamlit can bind widgets to the address, but it drops a bad value without a word."""
 
-    def __init__(self, cls: type[_R], prefix: str, skip: Collection[str]) -> None:
-        self.cls, self.prefix, self.skip = cls, prefix, skip
+    def __init__(self, cls: type[_R], skip: Collection[str]) -> None:
+        self.cls, self.skip = cls, skip
         self.fields = fields_of(cls)
-        self.given = {
-            name.removeprefix(prefix): text
-            for name, text in st.query_params.items()
-            if self._owns(name)
-        }
+        # Mail and chat tools add utm_ parameters to links.
+        self.given = {n: text for n, text in st.query_params.items() if not n.startswith("utm_")}
         self.preset = self.given.pop(_PRESET, "")
         start = cls(**cls.presets[self.preset].fields) if self.preset in cls.presets else cls()
         known = {path: text for path, text in self.given.items() if path in self.fields}
@@ -66,6 +61,23 @@ class _Form(Generic[_R]):
         self.files = {
             path: file for path, key in keys.items() if (file := st.session_state.get(key))
         }
+
+    def draw_presets(self) -> None:
+        titles = {"": "Default"} | {name: p.title for name, p in self.cls.presets.items()}
+        key = self._key(_PRESET)
+        untouched = not self.given and not self.files and self.preset in titles
+        st.session_state[key] = self.preset if untouched else None
+        st.selectbox(
+            "Example",
+            titles,
+            format_func=titles.__getitem__,
+            key=key,
+            placeholder="Your own settings",
+            help="Sets every field below. Choose the default to start again.",
+            on_change=lambda: self._start_from(st.session_state[key]),
+        )
+        if self.preset and untouched:
+            show_help(self.cls.presets[self.preset].about)
 
     def draw(self) -> _R:
         last_valid = self._key("last valid")
@@ -81,13 +93,6 @@ class _Form(Generic[_R]):
         self._draw(request, also=self.files)
         return request
 
-    def _owns(self, name: str) -> bool:
-        """False for another form's part of the address, and for what mail tools add to links."""
-        head, dot, _ = name.removeprefix(self.prefix).partition(".")
-        nested_here = any(path.startswith(head + dot) for path in self.fields)
-        mine = name.startswith(self.prefix) and (nested_here or not dot)
-        return mine and not name.startswith("utm_")
-
     def _request(self) -> _R:
         if self.preset and self.preset not in self.cls.presets:
             offer = suggestion(self.preset, self.cls.presets) if self.cls.presets else ""
@@ -101,9 +106,7 @@ class _Form(Generic[_R]):
                     f"{path}: upload {text!r} under “{field.title}”. A page opens only files "
                     "that you upload."
                 )
-        has_uploaders = any(field.suffixes for field in self.fields.values())
-        names = uploads.stage(self.files) if has_uploaders else {}
-        return self.cls(**to_values(self.cls, self.texts | names))
+        return self.cls(**to_values(self.cls, self.texts | uploads.stage(self.files)))
 
     def _draw(self, request: _R, also: Collection[str]) -> None:
         groups: dict[str, list[Field]] = {}
@@ -126,23 +129,6 @@ class _Form(Generic[_R]):
         head = fields[0].path.partition(".")[0]
         owners = [base for base in self.cls.__mro__ if head in getattr(base, "model_fields", ())]
         return len(owners) if fields[0].group else 0
-
-    def draw_presets(self) -> None:
-        titles = {"": "Default"} | {name: p.title for name, p in self.cls.presets.items()}
-        key = self._key(_PRESET)
-        untouched = not self.given and not self.files and self.preset in titles
-        st.session_state[key] = self.preset if untouched else None
-        st.selectbox(
-            "Example",
-            titles,
-            format_func=titles.__getitem__,
-            key=key,
-            placeholder="Your own settings",
-            help="Sets every field below. Choose the default to start again.",
-            on_change=lambda: self._start_from(st.session_state[key]),
-        )
-        if self.preset and untouched:
-            show_help(self.cls.presets[self.preset].about)
 
     def _draw_field(self, field: Field) -> None:
         key, text = self._key(field.path), self.texts[field.path]
@@ -176,16 +162,12 @@ class _Form(Generic[_R]):
     def _start_from(self, preset: str | None) -> None:
         # An uploader can be emptied only by giving it a new key.
         st.session_state[_ROUND] = st.session_state.get(_ROUND, 0) + 1
-        self._write({_PRESET: preset} if preset else {})
+        st.query_params.from_dict({_PRESET: preset} if preset else {})
 
     def _set(self, path: str, text: str) -> None:
         # All fields are written, because a quick second click arrives with the old address.
         self.texts[path] = text
-        self._write(changed(self.cls, self.texts))
-
-    def _write(self, texts: dict[str, str]) -> None:
-        others = {name: text for name, text in st.query_params.items() if not self._owns(name)}
-        st.query_params.from_dict(others | {self.prefix + path: t for path, t in texts.items()})
+        st.query_params.from_dict(changed(self.cls, self.texts))
 
     def _key(self, name: str) -> str:
-        return f"{self.prefix}{self.cls.kind}.{name}"
+        return f"{self.cls.kind}.{name}"

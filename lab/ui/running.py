@@ -41,7 +41,8 @@ def run(request: Request) -> Result | None:
     request.with_files(uploads.require_uploaded)
     seat, status = _seat(), st.empty()
     job = seat.take(Job(request, uploads.folder()))
-    if not job.finished.wait(_QUICK):
+    job.finished.wait(_QUICK)
+    if job.result is None:
         job = _follow(seat, job, status.container())
     if job.result is not None:
         status.empty()
@@ -60,20 +61,20 @@ def _follow(seat: Seat, job: Job, place: DeltaGenerator) -> Job:
     """Each drawing is also the point at which Streamlit ends this script for a newer one."""
     with place.container(horizontal=True, vertical_alignment="bottom"):
         bar = st.empty()
-        st.button("Stop", icon=":material/stop:", on_click=seat.scheduler.cancel, args=(job,))
+        st.button("Stop", icon=":material/stop:", on_click=seat.stop)
     growing, shown, drawn_at = place.empty(), None, 0.0
     while True:
         bar.progress(min(max(job.done, 0.0), 1.0), markdown_literal(_status(seat, job)))
+        # A script that was being replaced may have taken the seat with its older request.
+        job = seat.take(Job(job.request, job.uploads))
+        if job.finished.is_set():
+            return job
         if job.partial is not shown and time.monotonic() - drawn_at > _REDRAW:
             shown, drawn_at = job.partial, time.monotonic()
             if shown:
                 with growing.container():
                     preview(shown, key=f"partial {drawn_at}")
-        if job.finished.wait(_POLL):
-            # A script that was being replaced may have taken the seat with its older request.
-            job = seat.take(Job(job.request, job.uploads))
-            if job.finished.is_set():
-                return job
+        job.finished.wait(_POLL)
 
 
 def _status(seat: Seat, job: Job) -> str:

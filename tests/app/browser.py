@@ -21,6 +21,7 @@ QUIET = [
     "--disable-sync",
     "--disable-quic",
     "--no-first-run",
+    "--disable-gpu",  # emulating one takes more CPU than the app
 ]
 
 

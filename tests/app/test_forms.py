@@ -69,7 +69,7 @@ def test_the_address_fills_the_form_and_the_form_writes_the_address():
     labelled(app.number_input, "Stride").set_value(1)
     labelled(app.checkbox, "Training mode").check().run()
     assert app.session_state.request == expected.replace(stride=1, training=True)
-    assert set(app.query_params) == {"epsilon", "candidates", "training", "utm_source"}
+    assert set(app.query_params) == {"epsilon", "candidates", "training"}
 
 
 def test_a_change_to_a_preset_keeps_the_rest_of_it():

@@ -43,7 +43,7 @@ def test_rapid_clicks_leave_one_job_and_only_the_last_gives_a_result(scheduler):
 def test_a_stopped_job_keeps_what_it_had_until_it_is_run_again(scheduler):
     seat = Seat(scheduler)
     job = growing(seat.take(Job(Toy(endless=True))))
-    scheduler.cancel(job)
+    seat.stop()
     assert finished(job).partial.answer.startswith("after")
     assert seat.take(Job(Toy(endless=True))) is job
     seat.leave()

@@ -1,0 +1,164 @@
+"""The real app in a real browser. The server is cold, and its home page is opened last."""
+
+import html
+import subprocess
+import sys
+
+import numpy as np
+import psutil
+import pytest
+from playwright.sync_api import expect
+
+import lab
+from lab.ui.site import PAGES
+from tests.app.browser import (
+    LAPTOP,
+    PATIENCE,
+    ROOT,
+    changes_picture,
+    downloaded,
+    serve,
+    settle,
+    visit,
+)
+from tests.app.results import AWKWARD, comparison
+
+pytestmark = pytest.mark.browser
+expect.set_options(timeout=PATIENCE)
+
+
+@pytest.fixture(scope="module")
+def server():
+    with serve() as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def window(browser):
+    """Its tabs are separate sessions, but they share one cache of the app's scripts."""
+    return browser.new_context()
+
+
+@pytest.fixture
+def open_page(window, server):
+    pages = []
+
+    def open_page(address):
+        pages.append(visit(window, f"{server.url}/{address}"))
+        return pages[-1]
+
+    yield open_page
+    for page in pages:
+        local = (server.url, "data:", "blob:")
+        assert [url for url in page.requested if not url.startswith(local)] == []
+        page.close()
+
+
+def choose(page, label, option):
+    page.get_by_role("combobox", name=label).fill(option)
+    page.get_by_role("option", name=option).first.click()
+
+
+@pytest.mark.parametrize("kind", PAGES)
+def test_each_page_opens_on_an_answer_and_a_picture_and_gives_its_report(open_page, kind):
+    page = open_page(PAGES[kind].address)
+    sign, answer = settle(page).split(maxsplit=1)
+    assert sign in "✓?✗", answer
+    box = page.locator(".js-plotly-plot .draglayer").first.bounding_box()
+    assert box["y"] + min(box["height"], 150) < LAPTOP["height"]
+    assert answer in html.unescape(downloaded(page, "Report").read_text(encoding="utf-8"))
+    if kind in ("conv_bn_fold", "residual_block", "smooth_l1"):
+        changes_picture(page, lambda: choose(page, "Inputs", "outliers"))
+        assert page.url.endswith("?inputs=outliers")
+
+
+def test_a_change_of_view_needs_no_worker(open_page, server):
+    page = open_page("conv_bn_fold?mistake=bias_not_scaled")
+    assert "Mismatch" in settle(page)
+    (worker,) = psutil.Process(server.pid).children()
+    worker.suspend()
+    try:
+        changes_picture(page, page.get_by_role("radio", name="Error").click)
+        changes_picture(page, page.get_by_role("button", name="Jump to worst").click)
+        page.get_by_role("tab", name="Gradients").click()
+        expect(page.get_by_role("cell", name="grad(x)").first).to_be_visible()
+    finally:
+        worker.resume()
+
+
+def test_an_arithmetic_described_on_the_page_runs_and_the_saved_run_opens_again(
+    open_page, tmp_path
+):
+    page = open_page("smooth_l1?variants=formula&candidates=torch-fp32&steps=0")
+    settle(page)
+    page.get_by_role("button", name="Describe your own arithmetic").click()
+    page.get_by_role("button", name="Use it").click()
+    expect(page.get_by_role("cell", name="evidence: user")).to_be_visible()
+    answer = settle(page)
+    page.get_by_role("button", name="Save as").click()
+    path = downloaded(page, "Saved run").rename(tmp_path / "run.lab")
+    assert lab.load(path).request["candidates"][1]["name"] == "my-bf16"
+    page.get_by_role("link", name="Open", exact=True).click()
+    page.get_by_role("heading", name="Open a saved run").wait_for()
+    page.locator("input[type=file]").set_input_files(path)
+    page.get_by_role("link", name="Run again").click()
+    page.get_by_role("heading", name="Smooth L1").wait_for()
+    assert settle(page) == answer
+
+
+def test_curves_grow_and_a_stopped_run_keeps_them(open_page):
+    page = open_page("training?model=one_conv&steps=100000&candidates=bf16")
+    last_step = "Math.max(...document.querySelector('.js-plotly-plot')?._fullData?.[0].x ?? [0])"
+    first = page.wait_for_function(last_step).json_value()
+    page.wait_for_function(f"{last_step} > {first}")
+    page.get_by_role("button", name="Stop", exact=False).last.click()
+    page.get_by_text("This is what it had kept").wait_for()
+    settle(page)
+    assert page.wait_for_function(last_step).json_value() > first
+
+
+def test_names_stay_text_in_the_app(open_page, tmp_path):
+    name = " ".join(AWKWARD) + " www.example.com :red[x] a->b"
+    comparison(label=name, name=name).save(tmp_path / "run.lab")
+    page = open_page("open")
+    page.locator("input[type=file]").set_input_files(tmp_path / "run.lab")
+    assert name in settle(page)
+    assert name in [
+        text.replace("\u2060", "") for text in page.get_by_role("tab").all_inner_texts()
+    ]
+    page.get_by_role("tab", name="Causes").click()
+    page.get_by_text(f"{name} is a note.").wait_for()
+    assert not page.get_by_test_id("stMain").locator("img, a[href*=example]").count()
+
+
+def test_sessions_at_once_each_get_the_answer_for_their_own_uploads(open_page, tmp_path):
+    pages, answers = [open_page("your_tensors?actual=out.npy") for _ in range(8)], []
+    for number, page in enumerate(pages):
+        assert "upload 'out.npy'" in settle(page)
+        paths = [tmp_path / str(number) / side / "out.npy" for side in ("actual", "expected")]
+        for side, path in enumerate(paths):
+            path.parent.mkdir(parents=True)
+            np.save(path, np.arange(6.0) + side * (number + 1))
+            page.locator("input[type=file]").nth(side).set_input_files(path)
+        answers.append(lab.diff(*paths).summary())
+    assert len(set(answers)) == len(pages)
+    for page, answer in zip(pages, answers, strict=True):
+        expect(page.locator(".lab-answer span")).to_have_text(answer)
+
+
+def test_the_home_page_opens_an_upstream_scenario_in_one_click(open_page):
+    page = open_page("")
+    page.get_by_role("link", name="MindSpore's smooth L1 test").click()
+    assert "Rounding" in settle(page)
+    assert page.url.endswith("/smooth_l1?preset=upstream")
+    expect(page.get_by_role("cell", name="pass").first).to_be_visible()
+
+
+def test_the_server_listens_on_loopback_alone(server):
+    sockets = psutil.Process(server.pid).net_connections()
+    assert {s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+
+
+def test_the_server_never_loads_torch():
+    program = "import sys, app, lab.ui.saved; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)
