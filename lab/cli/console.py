@@ -1,6 +1,5 @@
 """What a command prints. Results go to standard output; progress and errors do not."""
 
-import json
 import os
 import re
 import sys
@@ -51,12 +50,7 @@ def conclude(
         for path in reports:
             report.write(results, path)
     finally:
-        if as_json:
-            plain = [result.to_dict() for result in results]
-            print(json.dumps(plain if len(plain) > 1 else plain[0], indent=2, allow_nan=False))
-        else:
-            for result in results:
-                _show(result)
+        _write(report.render(results, ".json") if as_json else "".join(map(_text, results)))
     return STATUS[Verdict.worst(result.verdict for result in results)]
 
 
@@ -95,8 +89,16 @@ def inert(text: str) -> str:
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
-def _show(result: Result) -> None:
+def _write(text: str) -> None:
+    try:
+        print(text, end="", flush=True)
+    except BrokenPipeError:  # a reader such as `head` has had enough, and the status must stand
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+
+
+def _text(result: Result) -> str:
     console = Console(highlight=False, width=None if sys.stdout.isatty() else 200)
+    console.begin_capture()
     word, colon, rest = inert(result.answer).partition(":")
     console.print(
         Text.assemble((word, f"bold {_COLOURS[result.verdict]}"), colon, rest), soft_wrap=True
@@ -113,6 +115,7 @@ def _show(result: Result) -> None:
                 console.print(Text(inert(f"{whose}{label}: {text}"), "dim"), soft_wrap=True)
     for note in result.notes:
         console.print(Text(inert(f"Note: {note}"), "dim"), soft_wrap=True)
+    return console.end_capture()
 
 
 def _columns(table: Table, leave_out: set[str]) -> Columns:

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 
 from lab import __version__
 from lab.errors import LabError
-from lab.files import Hints, atomic_write
+from lab.files import Hints, atomic_write, limits
 from lab.files.archives import ZIP_MAGIC, open_archive
 from lab.files.npy import read_member
 from lab.files.reading import AnyPath, reading
@@ -45,7 +45,10 @@ def to_bytes(result: Result) -> bytes:
 def load(path: AnyPath) -> Result:
     """The Result that `Result.save` wrote. Opening one runs nothing and reads no other file."""
     with reading(path) as source, open_archive(source, "a saved run") as archive:
-        document = json.loads(archive.read(_DOCUMENT)) if _DOCUMENT in archive.namelist() else {}
+        document = {}
+        if _DOCUMENT in archive.namelist():
+            limits.TEXT_BYTES.check(archive.getinfo(_DOCUMENT).file_size, "Its document")
+            document = json.loads(archive.read(_DOCUMENT))
         if document.get("format") != _FORMAT:
             raise LabError("It is not a saved run. Give a file that Result.save or --save wrote.")
         if (version := document["version"]) > VERSION:

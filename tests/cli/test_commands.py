@@ -132,7 +132,7 @@ def test_a_terminal_sees_a_progress_bar_beside_clean_json(command, pytestconfig)
     ) as process:
         os.close(terminal)
         shown = b""
-        with suppress(OSError), open(screen, "rb", buffering=0) as output:
+        with suppress(OSError), os.fdopen(screen, "rb", buffering=0) as output:
             while piece := output.read(4096):
                 shown += piece
         assert strict(process.stdout.read())["verdict"] == "rounding"
