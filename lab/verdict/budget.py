@@ -18,6 +18,7 @@ from lab.verdict.pooling import pooled
 
 # These were set on the tuning families of benchmarks/verdict.py.
 _WORST = 9.0  # standard deviations that one element may be off
+_WORST_WIDE = 12.0  # the same in fp32, where sums dominate, whose errors have a longer tail
 _WORST_ONE_OP = 16.0  # the same, in typical single roundings of the elements around it
 _RMS = 1.7  # times the noise's RMS that a large tensor may be off
 _RMS_ONE_OP = 3.2  # the same, against a single rounding: a sum split in eight gets near to it
@@ -66,16 +67,18 @@ class Spread:
         # The flips within reach of a pair are 2 * gain times as many as rounding makes.
         variance = smooth + flips / (2 * self.gain)
         steady = _steadied(variance)
-        weights = steady.reciprocal().nan_to_num_(0, 0, 0)
+        # The floor keeps elements that are exactly zero from outweighing all the others.
+        weights = steady.clamp(min=1e-4 * float(steady.mean())).reciprocal_().nan_to_num_(0, 0, 0)
         luck = _luck(self._freedom())
         energy = _RMS_FLIPS * _dot(flips, weights) + max(
             max(_RMS, 1.3 * luck) ** 2 * _dot(smooth, weights),
             (_RMS_ONE_OP * min(luck, 1.3)) ** 2 * _dot(rounding, weights),
         )
+        worst = _WORST if storage.bits < 32 else _WORST_WIDE
         least = _WORST_ONE_OP * pooled(rounding).sqrt()
         return Budget(
-            limit=torch.maximum(_WORST * steady.sqrt(), least),
-            smooth_limit=torch.maximum(_WORST * _steadied(smooth).sqrt(), least),
+            limit=torch.maximum(worst * steady.sqrt(), least),
+            smooth_limit=torch.maximum(worst * _steadied(smooth).sqrt(), least),
             weights=weights,
             energy=energy,
             along=self.along,

@@ -1,6 +1,6 @@
 """Why a candidate is beyond its budget: an overflow, a coarser arithmetic, or a pattern."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from lab.formats import get_format, round_to
 from lab.requests import Arithmetic, get_arithmetic
@@ -9,7 +9,7 @@ from lab.verdict.audit import Audit
 from lab.verdict.patterns import find_patterns
 from lab.verdict.promotion import rehearsal
 from lab.verdict.residual import Residual, rms
-from lab.verdict.suspects import Suspect, evident_mistakes
+from lab.verdict.suspects import Suspect, evident_mistakes, faint_mistakes
 
 UNKNOWN = Cause(name="unknown", text="no known mistake, arithmetic or pattern fits", fit=0.0)
 
@@ -31,11 +31,16 @@ _COARSER: tuple[tuple[Arithmetic, str], ...] = (
 
 
 def causes_of(
-    residual: Residual, suspects: Iterable[Suspect], rerun: Callable[[], object] | None
+    residual: Residual,
+    suspects: Sequence[Suspect],
+    explanations: Iterable[Suspect],
+    rerun: Callable[[], object] | None,
 ) -> list[Cause]:
     """The causes of a mismatch, likeliest first."""
     worst = (residual.broken or residual.beyond)[0]
-    mistakes = evident_mistakes(residual, suspects)
+    mistakes = evident_mistakes(residual, [*suspects, *explanations])
+    if not mistakes and not residual.broken:  # just beyond the budget, noise spoils every fit
+        mistakes = faint_mistakes(residual, suspects)
     patterns = _patterns(residual, worst)
     causes = [*mistakes, *_out_of_range(residual, worst, rerun), *instability(residual)]
     causes.sort(key=lambda cause: cause.name != "overflow")  # it was seen, and the others fitted

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from itertools import chain
 from typing import Literal
 
 import numpy as np
@@ -51,7 +50,7 @@ def judge(
     tensors = [_diff(name, t, residual, plain, tolerance, cells) for name, t in actual.items()]
     verdict = Verdict.worst(tensor.verdict for tensor in tensors if tensor.verdict)
     if residual.broken or residual.beyond:
-        causes = causes_of(residual, chain(suspects, explanations), rerun) if explain else []
+        causes = causes_of(residual, suspects, explanations, rerun) if explain else []
     elif verdict is not Verdict.MISMATCH and (causes := faint_mistakes(residual, suspects)):
         verdict = Verdict.MISMATCH
     else:

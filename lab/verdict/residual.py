@@ -73,11 +73,14 @@ class Residual:
         return sum(float((first[n] * self.budgets[n].weights * second[n]).sum()) for n in shared)
 
     def explained_by(self, errors: Tensors, names: list[str]) -> float:
-        """The share of these tensors' squared error that goes if `errors` is taken off."""
-        before = {name: self.errors[name] for name in names}
-        after = {name: error - errors.get(name, 0) for name, error in before.items()}
-        total = self.dot(before, before)
-        return 1 - self.dot(after, after) / total if total else 0.0
+        """The mean share of each tensor's squared error that goes if `errors` is taken off."""
+        shares = []
+        for name in names:
+            before = {name: self.errors[name]}
+            after = {name: self.errors[name] - errors.get(name, 0)}
+            if total := self.dot(before, before):
+                shares.append(1 - self.dot(after, after) / total)
+        return sum(shares) / max(len(shares), 1)
 
     def _widen(self) -> None:
         """Excuse what the plain definition itself does in this arithmetic, within reason."""

@@ -78,7 +78,8 @@ def faint_mistakes(residual: Residual, suspects: Iterable[Suspect]) -> list[Caus
     for trial in sorted(leaning, key=lambda trial: trial.misfit):
         if _exceeds_chance(residual, trial):
             best = _fitted(residual, trial.suspect) or trial
-            return [best.cause(max(residual.explained_by(best.errors, list(best.errors)), 0))]
+            whole = residual.dot(residual.errors, residual.errors)
+            return [best.cause(max(1 - best.misfit / whole, 0))]
     return []
 
 

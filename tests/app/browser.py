@@ -38,16 +38,20 @@ def launch(chromium):
         browser.close()
 
 
-@contextmanager
 def serve(script=ROOT / "app.py", options=()):
-    """A fresh server on a free port. The script's own configuration decides its address."""
+    """A fresh server. The script's own configuration decides its address."""
+    command = [sys.executable, "-m", "streamlit", "run", str(script), *options]
+    command += ["--server.headless=true", "--server.port"]
+    return listening(command, env={**os.environ, "PYTHONPATH": str(ROOT)})
+
+
+@contextmanager
+def listening(command, **options):
+    """Runs a command with a free port as its last argument, and waits for it to listen there."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "streamlit", "run", str(script), *options]
-    command += [f"--server.port={port}", "--server.headless=true"]
-    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, env=environment) as process:
+    with subprocess.Popen([*command, str(port)], stdout=subprocess.DEVNULL, **options) as process:
         try:
             while not _listens(port):
                 assert process.poll() is None, "the server did not start"
