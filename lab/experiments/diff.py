@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -55,16 +56,19 @@ def diff(
     )
     if _is_path(actual) and _is_path(expected):
         return run(request.replace(actual=os.fspath(actual), expected=os.fspath(expected)))
-    return _compare(actual, expected, request, SILENT, "actual")
+    return Result.of(Diff.title, [_compare(actual, expected, request, SILENT)])
 
 
 def run(request: Diff, progress: Progress = SILENT) -> Result:
     """Compare the request's files, or else its example."""
-    sides = (request.actual, request.expected) if request.actual else example_dumps(request.example)
-    result = _compare(*sides, request, progress, "built-in example")
-    example = "This is a built-in example, from a simulated device. Give two files of your own."
-    notes = () if request.actual else (example,)
-    return result.model_copy(update={"request": request.to_dict(), "notes": notes})
+    actual, expected = request.actual, request.expected
+    if actual and expected:
+        outcome, notes = _compare(actual, expected, request, progress), []
+    else:
+        outcome = _compare(*example_dumps(request.example), request, progress)
+        outcome = outcome.model_copy(update={"label": "built-in example"})
+        notes = ["This dump is from a simulated device. Give two files of your own."]
+    return Result.of(Diff.title, [outcome], request=request.to_dict(), notes=notes)
 
 
 def _is_path(source: object) -> bool:
@@ -76,23 +80,19 @@ def _dtype_name(dtype: Any) -> str | None:
     return None if dtype is None else getattr(dtype, "__name__", str(dtype))
 
 
-def _compare(actual: Any, expected: Any, request: Diff, progress: Progress, unnamed: str) -> Result:
+def _compare(actual: Any, expected: Any, request: Diff, progress: Progress) -> Outcome:
     progress(0.0, "Reading")
-    dtypes = request.dtype, request.expected_dtype or request.dtype
-    sides = [
-        _Side(source, Hints(dtype, request.shape, request.decimal))
-        for source, dtype in zip((actual, expected), dtypes, strict=True)
-    ]
-    pairing = pair_names(sides[0].tensors, sides[1].tensors)
-    notes = [note for side in sides for note in side.contents.notes]
-    pairs = [_pair(*sides, *names, notes) for names in pairing.pairs]
+    left = _Side(actual, Hints(request.dtype, request.shape, request.decimal))
+    right = _Side(expected, replace(left.hints, dtype=request.expected_dtype or request.dtype))
+    pairing = pair_names(left.tensors, right.tensors)
+    notes = left.contents.notes + right.contents.notes
+    pairs = [_pair(left, right, name, partner, notes) for name, partner in pairing.pairs]
     _refuse_nothing(pairs, pairing)
     standard = _standard(request)
     judged = _judge_all(pairs, standard, progress)
-    label = Path(actual).absolute().name if _is_path(actual) else unnamed
+    label = Path(actual).absolute().name if _is_path(actual) else "actual"
     notes += _notes(judged, pairing, standard)
-    outcome = _outcome(label, judged, pairing, request).model_copy(update={"notes": tuple(notes)})
-    return Result.of(Diff.title, [outcome])
+    return _outcome(label, judged, pairing, request).model_copy(update={"notes": tuple(notes)})
 
 
 class _Side:
@@ -178,6 +178,8 @@ def _outcome(label: str, judged: list[Judged], pairing: Pairing, request: Diff) 
     deciding = [each for each in judged if each.tensor.verdict is verdict]
     reason = _agreement(judged) if verdict is Verdict.ROUNDING else deciding[0].reason
     causes = _causes(deciding) if verdict is Verdict.MISMATCH else []
+    # The sentence ends with the first cause, which says how it is wrong. A second says where.
+    where = "".join(f"; {cause.text}" for cause in deciding[0].causes[1:2])
     asides = [pairing.how] if pairing.how else []
     if verdict is not Verdict.ROUNDING and len(deciding) > 1:
         reason += f", the first of {len(deciding)} such tensors among {len(judged)}"
@@ -190,7 +192,7 @@ def _outcome(label: str, judged: list[Judged], pairing: Pairing, request: Diff) 
         execution="supplied",
         arithmetic=str(request.arithmetic or ""),
         verdict=verdict,
-        reason=f"{reason} ({'; '.join(asides)})" if asides else reason,
+        reason=(f"{reason} ({'; '.join(asides)})" if asides else reason) + where,
         tensors=tuple(each.tensor for each in judged),
         causes=tuple(causes),
     )

@@ -72,7 +72,8 @@ def get_dtype(name: str) -> DType:
     if (full := DTYPES.get(bare, bare)) not in DTYPES.values():
         raise LabError(f"dtype: {name!r} is unknown. {suggestion(bare, DTYPES)}")
     # ml_dtypes is slow to import, and most files do without it.
-    return np.dtype(getattr(np if hasattr(np, full) else import_module("ml_dtypes"), full))
+    kind: type[np.generic] = getattr(np if hasattr(np, full) else import_module("ml_dtypes"), full)
+    return np.dtype(kind)
 
 
 def check_shape(shape: Sequence[int], what: str) -> int:

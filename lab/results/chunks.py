@@ -16,10 +16,11 @@ def chunks(
 
     The arrays broadcast against each other. A stretch is valid until the next is drawn.
     """
+    each: Any = ["readonly", "contig", "aligned"]  # NumPy's stubs misspell "contig"
     walk = np.nditer(
         [np.asarray(array) for array in arrays],
         flags=["external_loop", "buffered", "zerosize_ok"],
-        op_flags=[["readonly", "contig", "aligned"] for _ in arrays],
+        op_flags=[each] * len(arrays),
         op_dtypes=dtypes or [np.float64] * len(arrays),
         order="C",
         casting="unsafe",

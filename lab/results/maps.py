@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from lab.formats.lanes import kernel
 from lab.results.chunks import chunks
 
 CELLS = 256 * 256  # a browser paints this many at once
@@ -62,7 +62,7 @@ def _merge_axes(shape: Sequence[int], block: Sequence[int]) -> tuple[NDArray[np.
     return tuple(np.array(column, np.int64) for column in zip(*axes, strict=True))
 
 
-@numba.njit(cache=True, nogil=True)
+@kernel
 def _fold(values: Any, start: int, shape: Any, block: Any, cells: Any) -> None:
     done = 0
     while done < values.size:

@@ -8,11 +8,11 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
 from lab.formats import Format
+from lab.formats.lanes import inline, kernel
 from lab.results.chunks import CHUNK, chunks
 from lab.results.maps import CELLS, BlockMaximum, choose_block
 from lab.results.tensors import Element, ErrorMap, Measure, Metrics, TensorDiff, Tolerance, role_of
@@ -71,7 +71,7 @@ class _Tally:
     ) -> None:
         self.actual, self.expected = actual, expected
         self.counts = np.zeros(5, np.int64)
-        self.norms = np.zeros(3)
+        self.norms = [0.0, 0.0, 0.0]  # of the actual, the expected and the error
         self.cosine = self.max_ulps = self.max_error = 0.0
         self.worst_at, self.special_at = 0, -1
         epsilon = 2.0**-format.mantissa_bits if format else 0.0
@@ -85,22 +85,22 @@ class _Tally:
         self.outside = int(self.counts[4])
 
     def _add(
-        self, start: int, worst: Any, special_at: int, ulps: float, norms: Array, cosine: float
+        self, start: int, worst: Any, special_at: int, ulps: float, norms: Any, cosine: float
     ) -> None:
         if worst[0] > self.max_error:
             self.max_error, self.worst_at = worst[0], start + worst[1]
         if self.special_at < 0 <= special_at:
             self.special_at = start + special_at
         self.max_ulps = max(self.max_ulps, ulps)
-        total = np.hypot(self.norms, norms)
+        total = [min(math.hypot(*pair), _LARGEST) for pair in zip(self.norms, norms, strict=True)]
         if total[0] and total[1]:
-            before, added = self.norms[:2] / total[:2], norms[:2] / total[:2]
-            self.cosine = self.cosine * before[0] * before[1] + cosine * added[0] * added[1]
+            before, added = (n[0] / total[0] * (n[1] / total[1]) for n in (self.norms, norms))
+            self.cosine = self.cosine * before + cosine * added
         self.norms = total
 
     def metrics(self) -> Metrics:
         finite, nans, infinities, special, _ = self.counts.tolist()
-        _, signal, noise = self.norms.tolist()
+        _, signal, noise = self.norms
         root = math.sqrt(max(finite, 1))
         if signal and noise:
             snr_db = 20 * (math.log10(signal) - math.log10(noise))
@@ -141,7 +141,7 @@ def _differences(actual: Array, expected: Array) -> Iterator[tuple[int, Array, A
             yield start, a, e, a - e
 
 
-@numba.njit(cache=True, nogil=True, error_model="numpy")
+@kernel
 def _scan(
     actual: Any,
     expected: Any,
@@ -174,31 +174,33 @@ def _scan(
                 top_error, worst_at = abs(error), i
             continue
         agree = a == e or (a != a and e != e)
-        measures[:, i] = 0.0 if agree else error
+        measures[0, i] = measures[1, i] = measures[2, i] = 0.0 if agree else error
         nans += a != a
         infinities += np.isinf(a)
         special += not agree
         if not agree and special_at < 0:
             special_at = i
-    counts += np.array([finite, nans, infinities, special, outside + special])
-    tops = np.maximum(np.array([top_actual, top_expected, top_error]), _SMALLEST)
-    norms, cosine = _norms(actual, expected, measures[0], tops)
+    for position, count in enumerate((finite, nans, infinities, special, outside + special)):
+        counts[position] += count
+    tops = max(top_actual, _SMALLEST), max(top_expected, _SMALLEST), max(top_error, _SMALLEST)
+    norms, cosine = _norms(actual, expected, measures, tops)
     return (top_error, worst_at), special_at, top_ulps, norms, cosine
 
 
-@numba.njit(cache=True, nogil=True, error_model="numpy")
-def _norms(actual: Any, expected: Any, errors: Any, tops: Any) -> Any:
+@inline
+def _norms(actual: Any, expected: Any, measures: Any, tops: Any) -> Any:
+    """Each is summed as a share of its largest value, so that no square overflows."""
     scale_actual, scale_expected, scale_error = 1 / tops[0], 1 / tops[1], 1 / tops[2]
     aa = ee = dd = ae = 0.0
     for i in range(actual.size):
         if abs(actual[i]) <= _LARGEST and abs(expected[i]) <= _LARGEST:
             a, e = actual[i] * scale_actual, expected[i] * scale_expected
             aa, ee, ae = aa + a * a, ee + e * e, ae + a * e
-            dd += (errors[i] * scale_error) ** 2
-    norms = np.minimum(tops * np.sqrt(np.array([aa, ee, dd])), _LARGEST)
+            dd += (measures[0, i] * scale_error) ** 2
+    norms = _clamp(tops[0] * aa**0.5), _clamp(tops[1] * ee**0.5), _clamp(tops[2] * dd**0.5)
     return norms, ae / np.sqrt(aa * ee) if aa and ee else 0.0
 
 
-@numba.njit(cache=True, nogil=True)
+@inline
 def _clamp(value: float) -> float:
     return min(max(value, -_LARGEST), _LARGEST)

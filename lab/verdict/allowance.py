@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import numba
 import numpy as np
 
 from lab.formats import FORMATS, INTEGER_BITS, BlockFormat, Format
+from lab.formats.lanes import kernel
 from lab.requests import Arithmetic
 from lab.results import Cause, Metrics, Tolerance
 from lab.results.chunks import chunks
@@ -85,7 +85,7 @@ def scale_of(expected: Array) -> float:
     return math.sqrt(energy / (counts[0] + counts[used].sum())) * 2.0 ** int(used[-1] - 1023)
 
 
-@numba.njit(cache=True, nogil=True)
+@kernel
 def _by_binade(bits: Any, counts: Any, squares: Any) -> None:
     for value in bits:
         exponent = (value >> 52) & 0x7FF

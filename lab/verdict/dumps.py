@@ -74,7 +74,8 @@ class Standard:
             causes = find_patterns(pair.actual, pair.expected, limit)
         if resembled and not any(cause.name != "toward_zero" for cause in causes):
             note += f"; {rule.describe_resemblance(resembled)}"
-            causes = rule.coarser_cause(resembled, storage) + causes
+            if verdict is Verdict.MISMATCH:
+                causes = rule.coarser_cause(resembled, storage) + causes
         outside = tensor.outside_tolerance if self.tolerance else None
         changes = {"verdict": verdict, "note": note, "outside_tolerance": outside}
         return Judged(tensor.model_copy(update=changes), name, reason, causes)
