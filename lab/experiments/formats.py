@@ -58,8 +58,9 @@ def run(request: Formats, progress: Progress = SILENT) -> Result:
         verdict, answer = device.verdict, device.answer
         exhibits, notes = [*device.exhibits, *exhibits], [*device.notes, *notes]
     else:
-        verdict = Verdict.ROUNDING if all(fit.holds for fit in fits) else Verdict.MISMATCH
-        answer = f"{verdict.capitalize()}: {_finding(name, values, fits)}."
+        held = all(fit.holds for fit in fits)
+        verdict = Verdict.ROUNDING if held else Verdict.MISMATCH
+        answer = f"{'Fits' if held else 'Does not fit'}: {_finding(name, values, fits)}."
         title = f"An emulated {request.stand_in} as the unknown device: {_clause(device.answer)}"
         exhibits.append(device.exhibits[0].model_copy(update={"title": title}))
     return Result(

@@ -119,7 +119,7 @@ def _answer(matches: Sequence[Match], total: int) -> str:
             f"come from {names}{tie}."
         )
     others = f"; the next best matches {matches[len(top)].equal:,}" if matches[len(top) :] else ""
-    return f"Rounding: all {total:,} results are exactly those of {names}{tie}{others}."
+    return f"Identified: all {total:,} results are exactly those of {names}{tie}{others}."
 
 
 def _ranking(matches: Sequence[Match], total: int) -> Table:
