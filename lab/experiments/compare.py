@@ -1,8 +1,9 @@
 """The comparison on an op's page: each variant on each candidate, beside the reference."""
 
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import product
+from itertools import chain, product
 
 from lab.errors import LabError, UnavailableError, first_line
 from lab.experiments.judging import Judge
@@ -92,7 +93,7 @@ def _most_revealing(
         for outcome in (entry.outcome for entry in runs[name][1] if entry.outcome.status == "ran"):
             cause = outcome.causes[0].text if outcome.causes else ""
             rows.append((name, outcome.label, str(outcome.verdict), cause, design.about))
-    shown = max(runs, key=lambda name: _exposure([entry.outcome for entry in runs[name][1]]))
+    shown = _most_telling({name: [e.outcome for e in each] for name, (_, each) in runs.items()})
     table = Table(
         name="designed_inputs",
         title="Designed inputs",
@@ -104,11 +105,22 @@ def _most_revealing(
     return *runs[shown], [table], [note]
 
 
-def _exposure(outcomes: list[Outcome]) -> tuple[int, int, float]:
-    """The gravest verdict counts first, then how many mismatch, then how well causes fit."""
-    wrong = [outcome for outcome in outcomes if outcome.verdict is Verdict.MISMATCH]
-    fit = sum(outcome.causes[0].fit for outcome in wrong if outcome.causes)
-    return list(Verdict).index(overall_verdict(outcomes)), len(wrong), round(fit, 2)
+def _most_telling(outcomes: dict[str, list[Outcome]]) -> str:
+    """The design with the gravest verdict, the most mismatches, and the causes most agreed on."""
+    wrong = {
+        name: [outcome for outcome in each if outcome.verdict is Verdict.MISMATCH]
+        for name, each in outcomes.items()
+    }
+    causes = {name: [o.causes[0] for o in each if o.causes] for name, each in wrong.items()}
+    support: defaultdict[str, float] = defaultdict(float)
+    for cause in chain.from_iterable(causes.values()):
+        support[cause.name] += cause.fit
+
+    def rank(name: str) -> tuple[int, int, float]:
+        agreement = sum(support[cause.name] * round(cause.fit, 2) for cause in causes[name])
+        return list(Verdict).index(overall_verdict(outcomes[name])), len(wrong[name]), agreement
+
+    return max(outcomes, key=rank)
 
 
 def _entries(case: Case, dump: Dump | None, progress: Progress) -> list[Entry]:
@@ -191,11 +203,11 @@ def _against_first(entries: list[Entry], tolerance: Tolerance) -> list[Entry]:
 def _single_values(entries: list[Entry]) -> list[Exhibit]:
     """Outputs that are one number, such as a loss, which a heatmap would not show."""
     rows = [
-        (entry.outcome.label, tensor.name, worst.actual, worst.expected)
+        (entry.outcome.label, tensor.name, element.actual, element.expected)
         for entry in entries
         for tensor in entry.outcome.tensors
-        if tensor.role == "output" and not tensor.shape and tensor.metrics
-        if (worst := tensor.metrics.worst)
+        if tensor.role == "output" and not tensor.shape and tensor.budget
+        if (element := tensor.budget.element)
     ]
     columns = ("candidate", "output", "value", "reference")
     return [Table(name="values", title="Values", columns=columns, rows=tuple(rows))] if rows else []

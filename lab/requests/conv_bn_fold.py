@@ -40,7 +40,8 @@ _PRESETS = {
     "upstream": Preset(
         title="MindSpore's quantised fold test",
         about="A constant input has no variance, so the output is the quantisation error magnified "
-        "316 times. The loss is 0.9454 in float64; the published 0.940427 needs fp16.",
+        "316 times. The loss is 0.9454 in float64; the published 0.940427 needs fp16. "
+        "Errors are shown against the unquantised layer, whose output is 0 and loss 1.",
         upstream=True,
         fields={
             "variants": ("two_conv",),

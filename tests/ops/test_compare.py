@@ -149,9 +149,10 @@ def test_the_compile_candidate_runs_no_eager_op(monkeypatch):
         return {"loss": -loss if is_eager else loss}
 
     with_variant(monkeypatch, negated_unless_compiled)
-    eager, compiled = run(
-        SmoothL1(variants="kernel", candidates=("torch-fp32", "compile"))
-    ).candidates
+    result = run(SmoothL1(variants="kernel", candidates=("torch-fp32", "compile")))
+    eager, compiled = result.candidates
+    loss = result.exhibit("loss")
+    assert loss[compiled.label].y == pytest.approx(loss["reference"].y, rel=1e-4)
     assert eager["loss"].metrics.cosine == pytest.approx(-1)
     assert compiled.verdict is Verdict.ROUNDING, compiled.reason
 

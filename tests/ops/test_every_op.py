@@ -62,7 +62,7 @@ def test_a_designed_input_exposes_each_known_mistake_and_it_is_named(op, mistake
     designs = [design for design in op.designs.values() if design.when(request)]
     designs.sort(key=lambda design: -make_case(request, design).mistake_effect(variant))
     # Only the most telling, to save time. A weight on the clip's edge can blur a quantiser's.
-    kept = {design.about: design for design in designs[: 2 if variant in op.unquantised else 1]}
+    kept = {design.about: design for design in designs[: 3 if variant in op.unquantised else 1]}
     monkeypatch.setitem(OPS, request.kind, replace(op, designs=kept))
     result = run(request)
     assert result.verdict is Verdict.MISMATCH, result.summary()
