@@ -36,7 +36,8 @@ def step_times() -> None:
         task.loss(task.module(*batch.inputs), *batch.targets).backward()
         plain.step()
 
-    pairs = [(best_time(native), best_time(lambda: learner.step(batch))) for _ in range(20)]
+    steps = native, lambda: learner.step(batch)
+    pairs = [[best_time(step, clock=time.process_time) for step in steps] for _ in range(20)]
     fp32, bf16 = map(min, zip(*pairs, strict=True))
     show("Digits network: a native fp32 step", 1e3 * fp32, unit="ms")
     show("Digits network: an emulated bf16 step, against that", bf16 / fp32, at_most=3, unit="x")
@@ -46,9 +47,10 @@ def preset_times() -> None:
     for name in Training.presets:
         request = Request.from_dict({"kind": "training", "preset": name})
         run(request.replace(steps=2, save_at=request.save_at and 1))  # imports and kernels
-        start = time.perf_counter()
+        start, cpu = time.perf_counter(), time.process_time()
         run(request)
-        show(f"The preset {name}", time.perf_counter() - start, at_most=10, unit="s")
+        what = f"The preset {name} ({time.process_time() - cpu:.1f} CPU seconds)"
+        show(what, time.perf_counter() - start, at_most=10, unit="s")
 
 
 def memory() -> None:

@@ -22,8 +22,7 @@ from lab.training.execution import Execution
 from lab.training.learner import Learner
 from lab.training.passes import Batch, inference, named_outputs, state_of, trainable
 from lab.training.runs import Run
-from lab.verdict import Reference, Suspect, judge
-from lab.verdict.reference import in_float64
+from lab.verdict import Reference, Suspect, in_float64, judge
 
 Tensors = dict[str, Tensor]
 
@@ -128,11 +127,8 @@ class RoundTrip:
 
     def _judge(self, loaded: Mapping[Loader, Tensors]) -> Iterator[Outcome]:
         text = "the file holds stale weights, from before training"
-        stale = Suspect(
-            "stale_weights",
-            text,
-            lambda: in_float64(partial(self._outputs, instead=self.untrained)),
-        )
+        untrained = partial(self._outputs, instead=self.untrained)
+        stale = Suspect("stale_weights", text, partial(in_float64, untrained))
         references = {
             name: Reference(self._outputs, name) for name in {a.arithmetic for a in loaded}
         }

@@ -69,7 +69,7 @@ def band(reference: Values, twins: Sequence[Values], storage: Format) -> Values:
     """
     limits = max(storage.unit_roundoff, MARGIN * _LOSS_ROUNDOFF) * _pooled(reference)
     for twin in twins:
-        own = MARGIN * _pooled(gap(twin, reference))
+        own = MARGIN * _held(_pooled(gap(twin, reference)))
         limits = np.maximum(limits, np.append(own, np.full(len(limits) - len(own), np.nan)))
     return limits
 
@@ -90,6 +90,13 @@ def _pooled(values: Values) -> Values:
     with np.errstate(over="ignore"):  # a reference that is blowing up
         pooled: Values = np.sqrt(np.nanmean(_windows(values**2), axis=1))
     return pooled
+
+
+def _held(values: Values) -> Values:
+    """The recent maximum, since a twin that wanders back past the reference is close by luck."""
+    padded = np.concatenate([np.zeros(2 * WINDOW + 1), values])
+    held: Values = sliding_window_view(padded, 2 * WINDOW + 1).max(axis=1)[1:]
+    return held
 
 
 def _windows(values: Values) -> Values:

@@ -150,6 +150,9 @@ def _lost(candidates: Sequence[Candidate]) -> Iterator[Curves]:
             for c in candidates
         ),
     )
+    shares = {c.label: 100 * c.history("rounded_away") for c in candidates}
+    if all(np.isnan(share).all() for share in shares.values()):
+        return
     yield Curves(
         name="rounded_away",
         title="Updates that round away",
@@ -158,7 +161,7 @@ def _lost(candidates: Sequence[Candidate]) -> Iterator[Curves]:
         section=_LOST,
         x_label="step",
         y_label="share of updates (%)",
-        series=tuple(over_steps(c.label, 100 * c.history("rounded_away")) for c in candidates),
+        series=tuple(over_steps(label, share) for label, share in shares.items()),
     )
 
 

@@ -140,7 +140,7 @@ def _stayed(candidate: Candidate, reference: Run) -> _Finding:
     notable = np.clip(0.05 * abs(final_loss(reference)), 0.01 * signal, 0.1 * signal or np.inf)
     matters = cost > notable
     if lost and (matters or lost[0].fit > _NEARLY_ALL):
-        reason = f"the loss {ends}, but the run is too short to leave the rounding band"
+        reason = f"the loss {ends}, still inside the rounding band, so train for longer"
         return _Finding(Verdict.INCONCLUSIVE, reason, lost)
     noise = np.maximum(np.median(candidate.band(reference)) / MARGIN, cost)
     if len(losses) > 1 and not noise <= signal / 2:

@@ -30,7 +30,6 @@ from lab.training.passes import (
 )
 from lab.verdict import Reference, Suspect, judge
 from lab.verdict.promotion import repeatable
-from lab.verdict.reference import in_float64
 
 _CELLS = 4096
 _HEADROOM = 16  # a dynamic scale sits just under overflow, and only for the candidate's own state
@@ -79,7 +78,7 @@ def probe(candidate: Learner, arithmetic: Arithmetic, reference: Learner, batch:
             budget,
             label="",
             execution="emulated" if execution.arithmetic else "native",
-            explanations=_suspects(start, module, seed),
+            explanations=_suspects(start, module),
             explain=not by_layer,
             cells=0 if by_layer else _CELLS,
         )
@@ -114,11 +113,11 @@ def _matches(given: Tensor | None, own: Tensor) -> bool:
     return given is not None and given.shape == own.shape
 
 
-def _suspects(start: _Start, module: nn.Module, seed: int) -> Iterator[Suspect]:
+def _suspects(start: _Start, module: nn.Module) -> Iterator[Suspect]:
     """The known mistakes of the layers that are the lab's own ops."""
 
     def run(name: str, value: float | None = None) -> dict[str, Tensor]:
-        return in_float64(partial(start.run, with_mistake(module, name, value)), seed)
+        return start.run(with_mistake(module, name, value), torch.float64)
 
     for name, (mistake, request) in known_mistakes(module).items():
         guesses = tuple(mistake.guesses(request)) if mistake.guesses else ()

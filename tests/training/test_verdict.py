@@ -114,7 +114,8 @@ def test_too_large_a_static_scale_diverges_where_a_dynamic_one_skips_steps():
     skipped = row(result, dynamic.label)["skipped steps"]
     assert 0 < skipped < 16
     assert result.exhibit("loss_scale")[dynamic.label].y[-1] == 1e6 / 2**skipped
-    assert dynamic.verdict == "rounding", dynamic.reason
+    # So many skips hold a run this short back, though no step of it is wrong.
+    assert (dynamic.verdict, dynamic.causes[0].name) == ("inconclusive", "skipped_steps")
 
 
 def test_a_run_that_blows_up_in_float64_too_is_not_blamed_on_the_arithmetic():
