@@ -28,7 +28,7 @@ from lab.training.passes import (
     state_of,
     trainable,
 )
-from lab.verdict import Reference, Suspect, judge
+from lab.verdict import Reference, Suspect, in_float64, judge
 from lab.verdict.promotion import repeatable
 
 _CELLS = 4096
@@ -117,7 +117,7 @@ def _suspects(start: _Start, module: nn.Module) -> Iterator[Suspect]:
     """The known mistakes of the layers that are the lab's own ops."""
 
     def run(name: str, value: float | None = None) -> dict[str, Tensor]:
-        return start.run(with_mistake(module, name, value), torch.float64)
+        return in_float64(partial(start.run, with_mistake(module, name, value)))
 
     for name, (mistake, request) in known_mistakes(module).items():
         guesses = tuple(mistake.guesses(request)) if mistake.guesses else ()
