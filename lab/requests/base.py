@@ -4,11 +4,16 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from lab.errors import LabError
+
+if TYPE_CHECKING:
+    from pydantic._internal._model_construction import ModelMetaclass
+else:
+    ModelMetaclass = type(BaseModel)
 
 
 def setting(default: Any, title: str, help: str, *, group: str = "", **limits: Any) -> Any:
@@ -30,7 +35,7 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(names)}."
 
 
-class _PlainErrors(type(BaseModel)):  # type: ignore[misc]
+class _PlainErrors(ModelMetaclass):
     # Here and not in __init__, which pydantic would also call for nested settings.
     def __call__(cls, *args: Any, **fields: Any) -> Any:
         try:
@@ -110,7 +115,9 @@ class Preset(Settings):
 
 def _explain(error: ValidationError, known: Iterable[str]) -> str:
     problems: dict[str, str] = {}
-    for detail in error.errors():
+    # Of a union's complaints, that the value is no text says least.
+    details = sorted(error.errors(), key=lambda detail: detail["type"] == "string_type")
+    for detail in details:
         # A union adds its members' type names to the location.
         path = [p for p in detail["loc"] if isinstance(p, str) and p.isidentifier() and p.islower()]
         field = ".".join(p for p in path if p not in ("int", "float", "str", "bool"))
@@ -123,5 +130,7 @@ def _explain(error: ValidationError, known: Iterable[str]) -> str:
             text = "this setting is required"
         else:
             text = f"{detail['msg'].removeprefix('Input ')}, but is {detail['input']!r:.80}"
+        if detail["type"] == "string_type" and any(key.startswith(field) for key in problems):
+            continue
         problems.setdefault(field, text if text.endswith((".", "?")) else f"{text}.")
     return " ".join(f"{field}: {text}" if field else text for field, text in problems.items())
