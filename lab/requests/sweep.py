@@ -19,11 +19,11 @@ _CONV = {"kind": "conv_bn_fold", "variants": ["folded"], "height": 8, "width": 8
 _PRESETS = {
     "range": Preset(
         title="Where does fp16 run out of range?",
-        about="Smooth L1 on tiny and huge residuals. fp16 vanishes at one end and overflows at the "
-        "other; bf16 is coarser, but holds.",
+        about="A summed smooth L1 of tiny and huge residuals. fp16 vanishes at one end and "
+        "overflows at the other; bf16 is coarser, but holds.",
         fields={
-            "base": {"kind": "smooth_l1", "steps": 0},
-            "axes": {"scale": [1e-5, 1e-2, 1.0, 1e2, 1e5]},
+            "base": {"kind": "smooth_l1", "reduction": "sum", "steps": 0},
+            "axes": {"scale": [1e-5, 0.01, 1, 10, 10_000]},
             "arithmetics": ["fp32", "fp16", "bf16"],
         },
     ),

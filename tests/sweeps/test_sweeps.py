@@ -79,6 +79,7 @@ def test_the_first_example_finds_where_fp16_breaks(tmp_path):
     passes = dict(zip(verdicts.rows, (verdicts.panels[""] == 0).tolist(), strict=True))
     assert passes["fp32"] == passes["bf16"] == [True] * 5
     assert passes["fp16"] == [False, True, True, True, False]
+    assert "failed" not in column(result, "Verdict")
     assert result.summary().endswith("everywhere is bf16.")
     assert column(result, "Arithmetic", "cheapest") == ["bf16", "fp16", "fp16", "fp16", "bf16"]
     kept, fresh = open_cell(sweep, 7, folder=tmp_path), lab.run(sweep.cell(7))
