@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -41,7 +41,7 @@ class _PlainErrors(ModelMetaclass):
         try:
             return super().__call__(*args, **fields)
         except ValidationError as error:
-            raise LabError(_explain(error, cls.model_fields)) from None
+            raise LabError(_explain(error, cls)) from None
 
 
 class Settings(BaseModel, metaclass=_PlainErrors):
@@ -113,7 +113,19 @@ class Preset(Settings):
     upstream: bool = False  # reproduces a test of MindSpore or PaddlePaddle
 
 
-def _explain(error: ValidationError, known: Iterable[str]) -> str:
+def _fields_at(annotation: Any, path: list[str]) -> list[str]:
+    """The fields of the settings that a path leads to, through unions and tuples."""
+    fields = getattr(annotation, "model_fields", None)
+    if fields is None:
+        return [name for member in get_args(annotation) for name in _fields_at(member, path)]
+    return (
+        _fields_at(fields[path[0]].annotation, path[1:])
+        if path and path[0] in fields
+        else [*fields]
+    )
+
+
+def _explain(error: ValidationError, settings: Any) -> str:
     problems: dict[str, str] = {}
     # Of a union's complaints, that the value is no text says least.
     details = sorted(error.errors(), key=lambda detail: detail["type"] == "string_type")
@@ -122,8 +134,10 @@ def _explain(error: ValidationError, known: Iterable[str]) -> str:
         path = [p for p in detail["loc"] if isinstance(p, str) and p.isidentifier() and p.islower()]
         field = ".".join(p for p in path if p not in ("int", "float", "str", "bool"))
         if detail["type"] == "extra_forbidden":
-            field = ".".join([*path[: len(detail["loc"]) - 1], str(detail["loc"][-1])])
-            text = f"there is no such setting. {suggestion(field, known)}"
+            stranger = str(detail["loc"][-1])
+            outer = path[:-1] if path[-1:] == [stranger] else path
+            field = ".".join([*outer, stranger])
+            text = f"there is no such setting. {suggestion(stranger, _fields_at(settings, outer))}"
         elif detail["type"] == "value_error":
             text = str(detail["ctx"]["error"])
         elif detail["type"] == "missing":
