@@ -68,7 +68,7 @@ def faults():
     resnet = exported(pretrained_resnet18(), PHOTO, fold=False)
     folded = exported(pretrained_resnet18(), PHOTO)
     cases = [(resnet if f == "epsilon" else folded, PHOTO, f) for f in RESNET_FAULTS]
-    cases += [(published(), SENTENCES, fault) for fault in MINILM_FAULTS]
+    cases = [(published(), SENTENCES, fault) for fault in MINILM_FAULTS] + cases
     found = []
     for original, feeds, fault in cases:
         graph = read_graph(original)

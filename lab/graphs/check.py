@@ -11,13 +11,14 @@ from torch import nn
 
 from lab.errors import LabError
 from lab.files import limits
+from lab.graphs.diagnosis import Diagnosis
 from lab.graphs.exhibits import coverage_notes, exhibits, node_tensors
 from lab.graphs.graph import Graph
 from lab.graphs.inputs import Feeds, checked_inputs, dynamic_sizes, generated_inputs, other_sizes
 from lab.graphs.interpreter import NodeError
 from lab.graphs.loading import read_graph
 from lab.graphs.session import Model
-from lab.graphs.trial import Diagnosis, Trial
+from lab.graphs.trial import Trial
 from lab.progress import SILENT, Progress
 from lab.requests import Arithmetic, get_arithmetic
 from lab.results import Outcome, Result, Verdict
@@ -48,10 +49,9 @@ def check_onnx(
     emulated = None if arithmetic is None else get_arithmetic(arithmetic)
     progress(0, "Reading the model")
     graph = _runnable(read_graph(model))
-    other = reference
-    if not (other is None or isinstance(other, nn.Module)):
-        other = _runnable(read_graph(other))
-    assert other is None or isinstance(other, Graph | nn.Module)
+    other = (
+        reference if isinstance(reference, nn.Module | None) else _runnable(read_graph(reference))
+    )
     if inputs is None:
         feeds = generated_inputs(graph, seed, other if isinstance(other, Graph) else None)
     else:
@@ -72,13 +72,7 @@ def check_onnx(
 
 
 def _runnable(graph: Graph) -> Graph:
-    foreign = [
-        n
-        for n in graph.nodes
-        if not onnx.defs.has(
-            n.proto.op_type, n.proto.domain.removeprefix("ai.onnx") and n.proto.domain
-        )
-    ]
+    foreign = [node for node in graph.nodes if not onnx.defs.has(node.op)]
     known = {(s.domain, s.name) for s in get_all_operator_schema()} if foreign else set()
     for node in foreign:
         if (node.proto.domain, node.proto.op_type) not in known:
@@ -118,8 +112,7 @@ def _at_another_size(
         label = f"{RUNTIME} at {sizes}"
         trial = Trial(graph, resized, reference, seed)
         try:
-            if reference is not None:
-                trial.standard  # noqa: B018 - where it cannot run, a refusal is no finding
+            trial.check_reference()  # where that cannot run either, a refusal is no finding
             diagnosis = trial.native(label, progress, always_inside=False)
         except NodeError as error:
             outcome = Outcome(

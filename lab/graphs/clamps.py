@@ -35,9 +35,8 @@ def find_clamps(candidate: Graph, reference: Graph) -> list[Clamp]:
         size = np.abs(weight)
         if not ((size > _LARGE) | ((size > 0) & (size < _TINY))).any():
             continue
-        namesake = candidate.weights.get(name)
-        is_twin = namesake is not None and (namesake.shape, namesake.dtype) == (weight.shape, "f2")
-        for twin in [namesake] if is_twin and namesake is not None else by_shape[weight.shape]:
+        twins = by_shape[weight.shape]
+        for twin in [t for t in twins if t is candidate.weights.get(name)] or twins:
             if clamp := clamp_of(name, weight, twin):
                 clamps.append(clamp)
                 break

@@ -12,6 +12,7 @@ from lab.graphs.budgets import Piece
 from lab.graphs.clamps import clamp_of
 from lab.graphs.graph import Array, Graph, Node
 from lab.graphs.matching import family
+from lab.graphs.measures import gap, relative_error
 from lab.graphs.regions import Region, working_nodes
 from lab.results import Cause
 
@@ -39,7 +40,7 @@ def setting_differences(region: Region, roundoff: float) -> list[Difference]:
     """Attributes and small constants that differ by more than rounding. Quick to find."""
     if region.alignment.is_alone:
         return []
-    found = []
+    found: list[Difference] = []
     for ours, theirs in _counterparts(region):
         if ours.op == theirs.op:
             found += _attributes(region, ours, theirs)
@@ -64,8 +65,8 @@ def other_differences(region: Region, roundoff: float) -> list[Difference]:
 
 def _counterparts(region: Region) -> list[tuple[Node, Node]]:
     ours, theirs = (working_nodes(p.graph, p.nodes) for p in (region.ours, region.theirs))
-    families = [[family(node) for node in side] for side in (ours, theirs)]
-    blocks = SequenceMatcher(None, *families, autojunk=False).get_matching_blocks()
+    first, second = ([family(node) for node in side] for side in (ours, theirs))
+    blocks = SequenceMatcher(None, first, second, autojunk=False).get_matching_blocks()
     return [(ours[a + i], theirs[b + i]) for a, b, size in blocks for i in range(size)]
 
 
@@ -158,6 +159,7 @@ def _same_values(a: Array, b: Array, roundoff: float, quantised: bool = False) -
     first, second = a.astype(np.float64).ravel(), b.astype(np.float64).ravel()
     largest = np.abs(second[np.isfinite(second)]).max(initial=0)
     atol = largest * (1 / 127 if quantised and a.size > 1 else 8 * roundoff)
+    atol += 2.0**-24 * (np.float16 in (a.dtype, b.dtype))  # its spacing among subnormals
     return bool(
         np.allclose(first, second, rtol=0, atol=atol if b.dtype.kind == "f" else 0, equal_nan=True)
     )
@@ -182,9 +184,8 @@ def _describe(theirs: Array, ours: Array, reference: Graph, roundoff: float) -> 
     for name, weight in reference.weights.items():
         if weight.shape == theirs.shape and _same_values(theirs, weight, roundoff):
             return f"is the reference's {name}, which belongs to another node"
-    gap = theirs.astype(np.float64) - ours
-    share = np.linalg.norm(gap) / max(np.linalg.norm(ours.astype(np.float64)), 1e-300)
-    where = [int(i) for i in np.unravel_index(np.abs(gap).argmax(), gap.shape)]
+    where = [int(i) for i in np.unravel_index(np.abs(gap(theirs, ours)).argmax(), ours.shape)]
+    share = relative_error(theirs, ours)
     return f"differs from the reference's by {100 * share:.3g}%, most at {where}"
 
 

@@ -110,7 +110,7 @@ def _network(graph: Graph, findings: Sequence[Finding]) -> Network:
         name="network",
         title="The graph, coloured by own error",
         section=_SECTION,
-        help="A cross marks a node beyond its budget. Small grey nodes were judged with a neighbour.",
+        help="A cross marks a node beyond its budget. Small grey ones are judged with the next.",
         value_label="own error",
         nodes=tuple(drawn),
         edges=tuple((parent, child) for child, some in enumerate(parents) for parent in some),

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from lab.errors import LabError
-from lab.graphs.budgets import GraphReference, unclipped
-from lab.graphs.differences import Difference, other_differences, setting_differences
+from lab.graphs.budgets import GraphReference
+from lab.graphs.causes import clipping, effect, explanations
+from lab.graphs.differences import Difference, setting_differences
 from lab.graphs.graph import Array, Node
 from lab.graphs.interpreter import NodeError, carried
-from lab.graphs.quantisers import can_saturate
+from lab.graphs.measures import gap, rms, size_of
 from lab.graphs.regions import Alignment, Region
 from lab.graphs.runs import arithmetic_of
 from lab.progress import Progress
@@ -26,8 +26,8 @@ _SCREEN_RMS, _SCREEN_WORST = 1.25, 6.0
 # A graph has millions of elements, and on smooth inputs such as photos the running sums of a few
 # are larger than a budget assumes. So one element may stray this far, if the RMS is within budget.
 _STRAY = 2.0
-_MASK = 1e30  # larger values are left out of a tensor's size, which they would swamp
 _CANCELLED = 10  # times smaller than its own error, a node's total error shows a false match
+_FELT = 2.0**-21  # an attribute's effect that a float32 run would show
 _RUINOUS = 0.25  # own error at which clipping is a fault, and no longer a quantiser's cost
 
 
@@ -101,14 +101,16 @@ def _examine(region: Region, seed: int) -> Finding:
     finding = _judged(finding, settings, arithmetic, seed)
     if finding.is_flagged and _received_overflow(region):
         return finding.excused("it received a NaN or an infinity from an earlier node")
-    if finding.is_flagged or (finding.own > _RUINOUS and _clipping(region)):
+    if finding.is_flagged or (finding.own > _RUINOUS and clipping(region)):
         return _explained(finding, settings, arithmetic)
-    felt = [difference for difference in settings if _has_effect(region, difference)]
-    if felt and finding.diff.verdict is Verdict.ROUNDING:
-        return replace(
-            finding, note=f"In {felt[0].node.name}, {felt[0].cause}, but rounding hides it."
-        )
-    return finding
+    if len(settings) != 1 or settings[0].cause.name != "attribute":
+        return finding  # several differences may make up for each other
+    # A wrong epsilon is no less wrong because fp16 rounds more coarsely than it shows.
+    size = effect(region, settings[0])
+    if _FELT < size < math.inf:
+        return _explained(finding, settings, arithmetic)
+    faint = f"In {settings[0].node.name}, {settings[0].cause}, to no visible effect."
+    return replace(finding, note=faint) if size else finding
 
 
 def _measured(region: Region, actual: Array, expected: Array, arithmetic: Arithmetic) -> Finding:
@@ -119,27 +121,11 @@ def _measured(region: Region, actual: Array, expected: Array, arithmetic: Arithm
     if not actual.shape == expected.shape == free.shape:
         return Finding(region, region.node, diff, None, math.inf, math.nan, math.inf)
     own, inherited, total = gap(actual, expected), gap(expected, free), gap(actual, free)
-    scale = rms(free[np.abs(free) < _MASK]) or 1.0
+    size = size_of(free)
+    shares = rms(own) / size, rms(inherited) / size, rms(total) / size
     with np.errstate(over="ignore"):
         error = own.astype(np.float32) if expected.dtype.kind == "f" else None
-    return Finding(
-        region, region.node, diff, error, *(rms(e) / scale for e in (own, inherited, total))
-    )
-
-
-def gap(actual: Array, expected: Array) -> Array:
-    """The difference: zero where both have the same NaN or infinity, infinite where one has."""
-    with np.errstate(invalid="ignore", over="ignore"):
-        difference = np.asarray(np.subtract(actual, expected, dtype=np.float64))
-    if np.isfinite(difference).all():
-        return difference
-    agree = (actual == expected) | ((actual != actual) & (expected != expected))
-    return np.where(agree, 0, np.where(np.isnan(difference), np.inf, difference))
-
-
-def rms(values: Array) -> float:
-    with np.errstate(over="ignore"):
-        return float(np.linalg.norm(values.ravel())) / math.sqrt(max(values.size, 1))
+    return Finding(region, region.node, diff, error, *shares)
 
 
 def _is_plainly_rounding(finding: Finding, expected: Array, arithmetic: Arithmetic) -> bool:
@@ -186,23 +172,12 @@ def _received_overflow(region: Region) -> bool:
 
 
 def _explained(finding: Finding, settings: list[Difference], arithmetic: Arithmetic) -> Finding:
-    """With what is written differently ahead of what the error merely looks like."""
-    region = finding.region
-    found = [difference for difference in settings if _has_effect(region, difference)]
-    found = found or other_differences(region, arithmetic.storage_format.unit_roundoff)
-    written = [d for d in found if d.cause.name != "structure"]
-    found = (
-        written
-        or _overflow(finding, arithmetic)
-        or _clipping(region)
-        or _saturation(region)
-        or found
-    )
-    texts = {difference.cause.text for difference in found}
+    """With what the graphs show ahead of what the error merely looks like."""
+    found = explanations(finding.region, finding.diff, settings, arithmetic.storage_format)
+    said = {difference.cause.text for difference in found}
+    vague = ("unknown", "overflow") if found else ()
     looks = [
-        c
-        for c in finding.causes
-        if c.text not in texts and not (found and c.name in ("unknown", "overflow"))
+        cause for cause in finding.causes if cause.text not in said and cause.name not in vague
     ]
     return replace(
         finding,
@@ -210,77 +185,3 @@ def _explained(finding: Finding, settings: list[Difference], arithmetic: Arithme
         diff=finding.diff.model_copy(update={"verdict": Verdict.MISMATCH}),
         causes=(*(difference.cause for difference in found), *looks),
     )
-
-
-def _has_effect(region: Region, difference: Difference) -> bool:
-    """Two ways to write one thing, such as the axes -1 and 2, have none."""
-    if difference.imitation is None:
-        return True
-    try:
-        changed, plain = (
-            side()[region.tensor].numpy() for side in (difference.imitation, region.ours)
-        )
-    except LabError:
-        return True
-    return changed.shape != plain.shape or bool(gap(changed, plain).any())
-
-
-def _overflow(finding: Finding, arithmetic: Arithmetic) -> list[Difference]:
-    metrics, region = finding.diff.metrics, finding.region
-    if metrics is None or not metrics.special_mismatches or metrics.worst is None:
-        return []
-    values, storage = region.alignment.candidate.values, arithmetic.storage_format
-    broken = [n for n in region.theirs.nodes if not np.isfinite(values.get(n.outputs[0], 0)).all()]
-    node = broken[0] if broken else region.node
-    sizes = [np.abs(np.nan_to_num(v, posinf=0, neginf=0)).max(initial=0) for v in _around(region)]
-    if (largest := float(max(sizes))) <= storage.max_value:
-        return []
-    is_square = node.op == "Mul" and len(node.reads) == 1
-    is_square |= node.op == "Pow" and np.all(
-        region.alignment.candidate.everything[node.inputs[1]] == 2
-    )
-    text = (
-        f"{'the square' if is_square else node.op} overflows {storage.name}: it meets "
-        f"{largest:.6g}, and the largest finite value is {storage.max_value:.6g}"
-    )
-    return [Difference(node, Cause(name="overflow", text=text, estimate=largest))]
-
-
-def _around(region: Region) -> list[Array]:
-    """What the reference's side reads and computes."""
-    values = region.alignment.reference.everything
-    names = [name for node in region.ours.nodes for name in (*node.reads, *node.outputs)]
-    return [np.zeros(1), *(values[n].astype(np.float64) for n in names if n in values)]
-
-
-def _clipping(region: Region) -> list[Difference]:
-    """The quantisers whose range is too narrow for what reaches them."""
-    values, interpreter = region.alignment.candidate.everything, region.theirs.interpreter
-    found = []
-    for node in region.theirs.nodes:
-        if node.op != "QuantizeLinear" or not values.keys() >= {*node.reads, node.outputs[0]}:
-            continue
-        free = unclipped(
-            interpreter, node, {n: carried(values[n], torch.float64) for n in node.reads}
-        )
-        if free is not None and (lost := np.abs(free.numpy() - values[node.outputs[0]]) > 1).any():
-            text = (
-                f"int8 saturation: {100 * lost.mean():.3g}% of the values that reach {node.name} lie "
-                "outside its range; calibrate it on data like these inputs"
-            )
-            found.append(Difference(region.node, Cause(name="saturation", text=text)))
-    return found
-
-
-def _saturation(region: Region) -> list[Difference]:
-    """An integer contraction is exact, unless the hardware sums its products in pairs of 16 bits."""
-    text = (
-        "int8 saturation: pairs of products are clipped to 16 bits, as on x86 without VNNI; set "
-        "session.x64quantprecision, or quantise with reduce_range"
-    )
-    values = region.alignment.candidate.everything
-    nodes = [node for node in region.theirs.nodes if can_saturate(node, values)]
-    is_own_meaning = region.ours.is_quantised
-    return [
-        Difference(node, Cause(name="saturation", text=text)) for node in nodes if is_own_meaning
-    ]

@@ -90,7 +90,7 @@ class Interpreter:
         results = [results] if isinstance(results, Tensor) else results
         if len(results) < output_count:
             raise NotImplementedError
-        return results  # type: ignore[no-any-return]
+        return results
 
 
 def carried(value: Any, carrier: torch.dtype) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx.inliner
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 from onnx.external_data_helper import ExternalDataInfo, load_external_data_for_tensor
 
@@ -205,7 +205,7 @@ def _infer(
 ) -> tuple[dict[str, int], dict[str, tuple[int, ...]]]:
     """Types and shapes. Inference copies its model, so it gets one with no large weights."""
     shapes = {name: weight.shape for name, weight in weights.items()}
-    types = {name: helper.np_dtype_to_tensor_dtype(w.dtype) for name, w in weights.items()}
+    types = {name: int(helper.np_dtype_to_tensor_dtype(w.dtype)) for name, w in weights.items()}
     listed = {value.name for value in model.graph.input}
     large = [name for name, w in weights.items() if w.size > _SHAPE_LIKE and name not in listed]
     bare = ModelProto(ir_version=onnx.IR_VERSION, opset_import=model.opset_import)

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from lab.graphs.graph import Array, Graph, Node, coarsest
 from lab.graphs.interpreter import Interpreter, NodeError, Values, carried
+from lab.graphs.measures import rms
 from lab.graphs.quantisers import is_quantised
 from lab.graphs.runs import Run, is_real
 
@@ -167,12 +168,12 @@ class _Matcher:
         return all(self.ours.activations.isdisjoint(node.reads) for node in nodes)
 
     def _misfit(self, name: str, value: Tensor, other: str) -> float:
-        """Their relative distance. Noise can swamp a small bias, so in a near tie, structure wins."""
+        """Their relative distance. Noise can swamp a small bias, so structure breaks near ties."""
         theirs = self.candidate.real(other)
         if theirs.shape != value.shape:
             return np.inf
         a, b = _sample(value.numpy()), _sample(theirs)
-        distance = float(np.linalg.norm(a - b) / max(np.linalg.norm(a), np.linalg.norm(b), 1e-300))
+        distance = rms(a - b) / (max(rms(a), rms(b)) or 1)
         goes_alike = _future(self.ours, name, 1) & _future(self.theirs, other, 1)
         return distance if goes_alike else _NEAR_TIE * distance + 1e-12
 
@@ -216,7 +217,7 @@ def _future(graph: Graph, name: str, steps: int) -> set[tuple[str | None, ...]]:
     """The sequences of ops that a tensor goes through next."""
     paths: set[tuple[str | None, ...]] = set()
     for node in _successors(graph, name):
-        step = node and family(node)
+        step = family(node) if node else None
         paths.add((step,))
         if node and steps > 1:
             paths |= {(step, *rest) for rest in _future(graph, node.outputs[0], steps - 1)}

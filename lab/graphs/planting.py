@@ -103,7 +103,7 @@ def sites(graph: Graph, fault: str) -> dict[str, Edit]:
 
 
 def plant(graph: Graph, fault: str, name: str | None = None) -> tuple[onnx.ModelProto, str]:
-    """A copy of the model with a fault in one node, by default mid-network, and that node's name."""
+    """A copy of the model with a fault in one node, by default a middle one, and its name."""
     edits = sites(graph, fault)
     if not edits:
         fitting = ", ".join(other for other in FAULTS if sites(graph, other)) or "none"

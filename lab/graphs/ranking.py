@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lab.graphs.graph import Array, Node
 from lab.graphs.interpreter import Interpreter, NodeError, Values, carried
+from lab.graphs.measures import size_of
 from lab.graphs.runs import Run, is_real
 
 _PROBES = 6
@@ -102,6 +103,6 @@ def _scaled(reference: Run, outputs: Values) -> Tensor:
     real = {name: y for name, y in outputs.items() if is_real(y)}
     parts = [torch.zeros(0, dtype=_CARRIER)]
     for name, y in real.items():
-        size = np.linalg.norm(np.nan_to_num(reference.values[name], posinf=0, neginf=0))
-        parts.append(y.flatten().nan_to_num(0, 0, 0) / float(size * math.sqrt(len(real)) or 1))
+        norm = size_of(reference.values[name]) * math.sqrt(y.numel() * len(real))
+        parts.append(y.flatten().nan_to_num(0, 0, 0) / norm)
     return torch.cat(parts)

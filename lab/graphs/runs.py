@@ -53,7 +53,7 @@ def observe(graph: Graph, feeds: Feeds) -> Run:
     inner = graph.producers.keys() - graph.outputs
     readable = sorted(name for name in inner if graph.types.get(name, 0) in _READABLE)
     exposed.graph.output.extend(onnx.ValueInfoProto(name=name) for name in readable)
-    # The runtime would show us an fp16 tensor rounded, yet hand it on in float32. A copy stops that.
+    # The runtime would show an fp16 tensor rounded, yet hand it on in float32. A copy stops that.
     for node in list(exposed.graph.node):
         for slot, name in enumerate(node.output):
             if name in inner and graph.types.get(name) == TensorProto.FLOAT16:

@@ -5,18 +5,17 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lab.errors import LabError, first_line
 from lab.graphs.export import evaluation_copy, export_bytes, taking
-from lab.graphs.findings import gap, rms
 from lab.graphs.graph import Array, Graph
 from lab.graphs.inputs import Feeds
 from lab.graphs.interpreter import NodeError, carried
 from lab.graphs.loading import read_graph
 from lab.graphs.matching import Pairs
+from lab.graphs.measures import relative_error
 from lab.graphs.runs import Run, meaning
 from lab.verdict.reference import Program, in_float64
 
@@ -90,13 +89,10 @@ def _paired(what: str, ours: Sequence[str], theirs: Sequence[str]) -> Pairs:
 def _of_module(graph: Graph, feeds: Feeds, module: nn.Module) -> Standard:
     """The module's nodes are those of our own export of it, once that is shown to be faithful."""
     twin = evaluation_copy(module).cpu().double()
-    with torch.no_grad():
-        for name, weight in twin.state_dict().items():
-            weight.copy_(
-                carried(feeds[name], torch.float64)
-                if name in graph.weights.keys() & feeds
-                else weight
-            )
+    overrides = {
+        name: carried(feeds[name], torch.float64) for name in feeds if name in graph.weights
+    }
+    twin.load_state_dict(overrides, strict=False)
     twin = taking(twin, graph.inputs)
     inputs = [feeds[name] for name in graph.inputs]
     program = partial(_call, twin, inputs, graph.outputs)
@@ -117,7 +113,10 @@ def _of_module(graph: Graph, feeds: Feeds, module: nn.Module) -> Standard:
         except LabError:
             continue
         found = {name: standard.run.values[ours] for name, ours in standard.outputs.items()}
-        if all(_agree(found.get(name), value.numpy()) for name, value in expected.items()):
+        if all(
+            name in found and relative_error(found[name], value.numpy()) <= _FAITHFUL
+            for name, value in expected.items()
+        ):
             return replace(standard, notes=notes + standard.notes)
     unfaithful = (
         "No export of the module reproduces it, so the outputs are judged against the module, "
@@ -157,9 +156,3 @@ def _exports(module: nn.Module, inputs: list[Array], graph: Graph) -> Iterator[G
             yield read_graph(export_bytes(single, example, exporter=exporter, fold=False, **names))
         except LabError:
             continue
-
-
-def _agree(found: Array | None, expected: Array) -> bool:
-    if found is None or found.shape != expected.shape:
-        return False
-    return rms(gap(found, expected)) <= _FAITHFUL * rms(np.nan_to_num(expected, posinf=0, neginf=0))

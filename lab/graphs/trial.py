@@ -1,26 +1,27 @@
 """One model on one set of inputs: the verdict on its outputs, and the node that is to blame."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Literal
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lab.errors import LabError
 from lab.graphs.budgets import GraphReference, Piece
 from lab.graphs.clamps import Clamp, clamp_note, find_clamps, harmless, with_clamps
-from lab.graphs.findings import Finding, examine, gap, rms
+from lab.graphs.diagnosis import Diagnosis, blamed, noted, with_optimiser_blamed, with_overflow
+from lab.graphs.findings import Finding, examine
 from lab.graphs.graph import Array, Graph
 from lab.graphs.inputs import Feeds
 from lab.graphs.interpreter import carried
 from lab.graphs.loading import read_graph
 from lab.graphs.matching import match
+from lab.graphs.measures import gap, relative_error
 from lab.graphs.quantisers import is_quantised
 from lab.graphs.ranking import outputs_with
-from lab.graphs.regions import Alignment, principal
+from lab.graphs.regions import Alignment
 from lab.graphs.runs import (
     Run,
     arithmetic_of,
@@ -34,19 +35,11 @@ from lab.graphs.session import RefusalError, Session, optimised
 from lab.graphs.standards import Standard, overridden, standard_for
 from lab.progress import Progress
 from lab.requests import Arithmetic
-from lab.results import Cause, Outcome, Verdict
+from lab.results import Outcome, Verdict
 from lab.verdict import Reference, judge
 
 _OVERFLOWS_TRIED = 16  # each costs a run of the reference
 _NOTICEABLE = 1e-3  # a change in the outputs, as a share of their RMS
-
-
-@dataclass(frozen=True)
-class Diagnosis:
-    """A candidate's outcome, with the findings behind it if its nodes were examined."""
-
-    outcome: Outcome
-    findings: tuple[Finding, ...] = ()
 
 
 class Trial:
@@ -58,6 +51,11 @@ class Trial:
         self.graph, self.feeds, self.seed = overridden(graph, feeds), feeds, seed
         self._reference = reference
         self._budgets: dict[tuple[Graph, Arithmetic], Reference] = {}
+
+    def check_reference(self) -> None:
+        """Raise a `NodeError` if another model is the reference, and cannot take these inputs."""
+        if self._reference is not None:
+            _ = self.standard
 
     def native(self, label: str, progress: Progress, *, always_inside: bool = True) -> Diagnosis:
         """ONNX Runtime as deployed. Its nodes are seen in a second session, unoptimised."""
@@ -74,7 +72,7 @@ class Trial:
         try:
             observed = observe(self.graph, self.feeds)
         except RefusalError as refusal:
-            return Diagnosis(_noted(judging(), f"Its nodes could not be seen: {refusal.reason}."))
+            return Diagnosis(noted(judging(), f"Its nodes could not be seen: {refusal.reason}."))
         diagnosis = self._inside(whole, judging, observed, progress.part(0.6, 0.9))
         return self._with_optimiser(diagnosis, deployed, observed, progress.part(0.9, 1))
 
@@ -163,7 +161,7 @@ class Trial:
             plain=plain if has_quantiser else None,
             explain=thorough,
         )
-        return _noted(outcome, *standard.notes)
+        return noted(outcome, *standard.notes)
 
     def _align(self, run: Run, standard: Standard) -> Alignment:
         if run.graph is standard.run.graph:
@@ -178,24 +176,21 @@ class Trial:
         findings = examine(self._align(run, self.standard), self.seed, progress)
         if whole.verdict is not Verdict.ROUNDING and not any(f.is_flagged for f in findings):
             whole = thoroughly()
-        whole = _noted(whole, *(finding.note for finding in findings if finding.note))
+        whole = noted(whole, *(finding.note for finding in findings if finding.note))
         budget = self._output_budget(run.emulated or self.arithmetic)
         overflows = [index for index, finding in enumerate(findings) if finding.overflows]
         for rank, index in enumerate(overflows):
-            if findings[index].is_flagged:
-                finding = findings[index]
-                matters = rank < _OVERFLOWS_TRIED and self._moves_output(finding, budget)
-                if matters and whole.verdict is not Verdict.ROUNDING:
-                    continue
+            finding, is_tried = findings[index], rank < _OVERFLOWS_TRIED
+            matters = is_tried and self._moves_output(finding, budget)
+            if not matters or whole.verdict is Verdict.ROUNDING:
                 findings[index] = finding.excused(finding.causes[0].text)
-                if rank < _OVERFLOWS_TRIED:
-                    whole = _with_overflow(whole, finding, matters)
-        return Diagnosis(_blamed(whole, findings), tuple(findings))
+                whole = with_overflow(whole, finding, matters=matters) if is_tried else whole
+        return Diagnosis(blamed(whole, findings), tuple(findings))
 
     def _moves_output(self, finding: Finding, budget: Reference) -> bool:
         """Whether a node's NaNs and infinities, put into the reference, change its outputs."""
         seen = carried(finding.region.actual, torch.float64)
-        change = {finding.region.reference_tensor: partial(torch.where, ~seen.isfinite(), seen)}
+        change = {finding.region.reference_tensor: lambda y: y.where(seen.isfinite(), seen)}
         try:
             moved = outputs_with(self.standard.run, change, torch.float64)
         except LabError:
@@ -210,7 +205,7 @@ class Trial:
         """Look inside the optimised graph too, if the nodes as written do not tell the story."""
         outcome, budget = diagnosis.outcome, self._output_budget(self.arithmetic)
         unoptimised = {name: observed.values[name] for name in deployed}
-        change = _change(deployed, unoptimised)
+        change = max(relative_error(unoptimised[name], y) for name, y in deployed.items())
         is_spoilt = outcome.verdict is not Verdict.ROUNDING and _covers(
             budget, _tensors(unoptimised)
         )
@@ -218,21 +213,15 @@ class Trial:
         is_requantised = change > _NOTICEABLE and is_quantised(self.graph)
         if not (is_spoilt or is_requantised):
             return diagnosis
-        outcome = _noted(
-            outcome,
-            "Observing changes the result: with the runtime's optimisations off, as the nodes were "
-            f"seen, the output moves by {100 * change:.3g}%. The verdict is on the session as deployed.",
+        note = (
+            "Observing changes the result: with the runtime's optimisations off, the output moves "
+            f"by {100 * change:.3g}%. The verdict is on the session as deployed."
         )
+        diagnosis = replace(diagnosis, outcome=noted(outcome, note))
         if outcome.culprit is not None:
-            return replace(diagnosis, outcome=outcome)
-        cause = Cause(
-            name="optimisation", text="it comes from one of ONNX Runtime's graph optimisations"
-        )
+            return diagnosis
         flagged = next((f for f in self._optimised_findings(progress) if f.is_flagged), None)
-        if flagged is None:
-            causes = (cause,) if is_spoilt else outcome.causes
-            return replace(diagnosis, outcome=outcome.model_copy(update={"causes": causes}))
-        return _fused(replace(diagnosis, outcome=outcome), flagged, cause)
+        return with_optimiser_blamed(diagnosis, flagged) if flagged or is_spoilt else diagnosis
 
     def _optimised_findings(self, progress: Progress) -> list[Finding]:
         """The tensors of the optimised graph can all be exposed, as no fusion is left to undo."""
@@ -246,12 +235,13 @@ class Trial:
         return [finding for finding in findings if not finding.overflows]
 
     def _refused(self, refusal: RefusalError, label: str, progress: Progress) -> Diagnosis:
+        place = f" at {refusal.node}" if refusal.node else ""
         outcome = Outcome(
             label=label,
             execution="native",
             status="failed",
             verdict=Verdict.MISMATCH,
-            reason=f"it refuses the model{f' at {refusal.node}' if refusal.node else ''} ({refusal.reason})",
+            reason=f"it refuses the model{place} ({refusal.reason})",
             culprit=refusal.node,
         )
         if self._reference is None:
@@ -264,7 +254,7 @@ class Trial:
         findings = examine(
             self._align(until_failure(self.graph, self.feeds), standard), self.seed, progress
         )
-        return Diagnosis(_blamed(outcome, findings), tuple(findings))
+        return Diagnosis(blamed(outcome, findings), tuple(findings))
 
 
 def _tensors(values: Mapping[str, Array]) -> dict[str, Tensor]:
@@ -281,68 +271,3 @@ def _covers(reference: Reference, values: Mapping[str, Tensor]) -> bool:
         if not (error.isfinite().all() and budgets[name].covers(error)):
             return False
     return True
-
-
-def _change(before: Mapping[str, Array], after: Mapping[str, Array]) -> float:
-    """The largest change in a tensor, as a share of its RMS."""
-    return max(
-        rms(gap(after[name], old)) / (rms(np.nan_to_num(old.astype(np.float64))) or 1)
-        if old.shape == after[name].shape
-        else np.inf
-        for name, old in before.items()
-    )
-
-
-def _noted(outcome: Outcome, *notes: str) -> Outcome:
-    return outcome.model_copy(update={"notes": tuple(dict.fromkeys((*outcome.notes, *notes)))})
-
-
-def _with_overflow(whole: Outcome, finding: Finding, matters: bool) -> Outcome:
-    cause = finding.causes[0]
-    if not matters:
-        return _noted(whole, f"In {finding.node.name}, {cause}. This does not move the output.")
-    if cause.name in (known.name for known in whole.causes[:1]) and "CPU" in whole.reason:
-        return whole
-    reason = f"{whole.reason}, but only since the CPU computes it in float32: in {finding.node.name}, {cause}"
-    whole = _noted(
-        whole, "To see what a 16-bit device would give, check it in an emulated arithmetic."
-    )
-    return whole.model_copy(update={"reason": reason, "causes": (cause,)})
-
-
-def _blamed(whole: Outcome, findings: list[Finding]) -> Outcome:
-    """The culprit is the first node whose own error is beyond its budget."""
-    culprit = next((finding for finding in findings if finding.is_flagged), None)
-    if culprit is None:
-        return whole
-    reason = whole.reason
-    if whole.verdict is not Verdict.MISMATCH:
-        own = f"is off by {100 * culprit.own:.3g}%" if np.isfinite(culprit.own) else "is wrong"
-        reason = f"one node's result {own}, more than rounding explains"
-        if not is_quantised(culprit.region.theirs.graph):
-            reason += ", although later layers hide it on these inputs"
-    return whole.model_copy(
-        update={
-            "verdict": Verdict.MISMATCH,
-            "reason": reason,
-            "culprit": culprit.node.name,
-            "causes": culprit.causes,
-        }
-    )
-
-
-def _fused(diagnosis: Diagnosis, flagged: Finding, cause: Cause) -> Diagnosis:
-    """Blame the nodes of the file that the optimiser turned into a wrong one."""
-    written = principal(flagged.region.ours)
-    cause = cause.model_copy(
-        update={"text": f"{cause.text}, which runs it as {flagged.node.proto.op_type}"}
-    )
-    saturation = [known for known in flagged.causes if known.name == "saturation"]
-    blamed = replace(flagged, node=written, causes=(*saturation, cause))
-    findings = [
-        replace(f, diff=blamed.diff, own=blamed.own, causes=blamed.causes)
-        if f.node.name == written.name
-        else f
-        for f in diagnosis.findings
-    ]
-    return Diagnosis(_blamed(diagnosis.outcome, [blamed]), tuple(findings))

@@ -1,10 +1,15 @@
+from contextlib import suppress
+
 import numpy as np
 import onnx
 import pytest
 
 import lab
+from lab import experiments
 from lab.graphs.inputs import generated_inputs
 from lab.graphs.loading import read_graph
+from lab.jobs.worker import Worker, WorkerError
+from lab.requests import Export
 from tests.graphs.models import parsed
 
 
@@ -118,3 +123,16 @@ def test_generated_indices_stay_in_their_table_and_masks_have_padding():
     feeds = generated_inputs(read_graph(model), 0)
     assert 3 < feeds["ids"].max() < 7
     assert feeds["mask"].tolist() == [[1] * 12 + [0] * 4]
+
+
+def test_a_model_that_may_crash_the_runtime_costs_one_job(tmp_path):
+    """The least integer over -1 traps on x86."""
+    numbers = {"least": np.int32([-(2**31)] * 2), "by": np.int32([-1, -1])}
+    body = "z = Sub(x, x) a = Add(z, least) y = Div(a, by)"
+    onnx.save(parsed("(int32[2] x) => (int32[2] y)", body, **numbers), tmp_path / "trap.onnx")
+    onnx.save(dense(), tmp_path / "sound.onnx")
+    with Worker() as worker:
+        with suppress(WorkerError):
+            worker.call(experiments.run, Export(model=str(tmp_path / "trap.onnx")))
+        result = worker.call(experiments.run, Export(model=str(tmp_path / "sound.onnx")))
+    assert result.verdict == "rounding"

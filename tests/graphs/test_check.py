@@ -157,7 +157,8 @@ def test_an_fp16_file_that_only_the_cpu_saves_says_so_unasked():
 
 
 def test_keeping_the_square_in_float32_cures_the_overflow():
-    body = "w = Cast<to = 1>(x) s = Mul(w, w) m = ReduceMean(s) r = Sqrt(m) h = Cast<to = 10>(r) y = Div(x, h)"
+    body = "w = Cast<to = 1>(x) s = Mul(w, w) m = ReduceMean(s) r = Sqrt(m) "
+    body += "h = Cast<to = 10>(r) y = Div(x, h)"
     model = parsed("(float16[2] x) => (float16[2] y)", body)
     result = lab.check_onnx(model, {"x": np.float16([300, -300])}, arithmetic="fp16")
     assert result.verdict == "rounding", result
@@ -282,3 +283,13 @@ def test_no_two_nodes_are_drawn_in_one_place():
     places = layout(parents)
     assert len(set(places)) == 500
     assert all(places[p][0] < places[i][0] for i, some in enumerate(parents) for p in some)
+
+
+def test_a_wrong_epsilon_is_found_beneath_fp16_rounding():
+    module, feeds = residual()
+    module.norm.running_var.fill_(500)
+    original = exported(module, feeds, fold=False)
+    model, name = plant(read_graph(original), "epsilon")
+    result = lab.check_onnx(converted(model, "fp16", feeds), feeds, original)
+    assert (result.culprit, result.causes[0].estimate) == (name, pytest.approx(0.01))
+    assert result.candidates[0]["output"].verdict == "rounding"

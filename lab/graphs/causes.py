@@ -1,0 +1,100 @@
+"""Why a region's own error is beyond its budget."""
+
+import math
+
+import numpy as np
+import torch
+
+from lab.errors import LabError
+from lab.formats import Format
+from lab.graphs.budgets import unclipped
+from lab.graphs.differences import Difference, other_differences
+from lab.graphs.interpreter import carried
+from lab.graphs.measures import relative_error
+from lab.graphs.quantisers import can_saturate
+from lab.graphs.regions import Region
+from lab.results import Cause, TensorDiff
+
+
+def explanations(
+    region: Region, diff: TensorDiff, settings: list[Difference], storage: Format
+) -> list[Difference]:
+    """A setting or weight that differs; else a range that is passed; else the ops that differ."""
+    found = [difference for difference in settings if effect(region, difference)]
+    found = found or other_differences(region, storage.unit_roundoff)
+    written = [difference for difference in found if difference.cause.name != "structure"]
+    return (
+        written
+        or _overflow(region, diff, storage)
+        or clipping(region)
+        or _saturation(region)
+        or found
+    )
+
+
+def effect(region: Region, difference: Difference) -> float:
+    """How far that difference alone moves the result, in float64; infinite if it cannot be tried.
+
+    Two ways to write one thing, such as the axes -1 and 2, have no effect.
+    """
+    if difference.imitation is None:
+        return math.inf
+    try:
+        changed, plain = difference.imitation(), region.ours()
+    except LabError:
+        return math.inf
+    return relative_error(changed[region.tensor].numpy(), plain[region.tensor].numpy())
+
+
+def _overflow(region: Region, diff: TensorDiff, storage: Format) -> list[Difference]:
+    if diff.metrics is None or not diff.metrics.special_mismatches:
+        return []
+    ours, theirs = region.alignment.reference.everything, region.alignment.candidate.everything
+    met = [ours[n] for node in region.ours.nodes for n in (*node.reads, *node.outputs) if n in ours]
+    sizes = (np.abs(values.astype(np.float64)) for values in met)
+    largest = max((float(size[np.isfinite(size)].max(initial=0)) for size in sizes), default=0)
+    if largest <= storage.max_value:
+        return []
+    broken = (n for n in region.theirs.nodes if not np.isfinite(theirs.get(n.outputs[0], 0)).all())
+    node = next(broken, region.node)
+    is_square = (node.op == "Mul" and len(node.reads) == 1) or (
+        node.op == "Pow" and np.all(theirs[node.inputs[1]] == 2)
+    )
+    text = (
+        f"{'the square' if is_square else node.op} overflows {storage.name}: it meets "
+        f"{largest:.6g}, and the largest finite value is {storage.max_value:.6g}"
+    )
+    return [Difference(node, Cause(name="overflow", text=text, estimate=largest))]
+
+
+def clipping(region: Region) -> list[Difference]:
+    """The quantisers whose range is too narrow for what reaches them."""
+    values, interpreter = region.alignment.candidate.everything, region.theirs.interpreter
+    found = []
+    for node in region.theirs.nodes:
+        if node.op != "QuantizeLinear" or not values.keys() >= {*node.reads, node.outputs[0]}:
+            continue
+        free = unclipped(
+            interpreter, node, {n: carried(values[n], torch.float64) for n in node.reads}
+        )
+        if free is not None and (lost := np.abs(free.numpy() - values[node.outputs[0]]) > 1).any():
+            text = (
+                f"int8 saturation: {100 * lost.mean():.3g}% of the values that reach {node.name} "
+                "lie outside its range; calibrate it on data like these inputs"
+            )
+            found.append(Difference(region.node, Cause(name="saturation", text=text)))
+    return found
+
+
+def _saturation(region: Region) -> list[Difference]:
+    """An integer contraction is exact, unless the hardware sums pairs of products in 16 bits."""
+    text = (
+        "int8 saturation: pairs of products are clipped to 16 bits, as on x86 without VNNI; set "
+        "session.x64quantprecision, or quantise with reduce_range"
+    )
+    values = region.alignment.candidate.everything
+    nodes = [node for node in region.theirs.nodes if can_saturate(node, values)]
+    is_own_meaning = region.ours.is_quantised
+    return [
+        Difference(node, Cause(name="saturation", text=text)) for node in nodes if is_own_meaning
+    ]
