@@ -84,7 +84,8 @@ def log_scale(arrays: Iterable[NDArray[Any]], title: str) -> dict[str, Any]:
     if not sizes.size:
         return colour_axis(title, SIZE_SCALE, 0, 1, {0: "0"})
     high = math.ceil(math.log10(sizes.max()))
-    low = max(min(math.floor(math.log10(np.quantile(sizes, 0.02))), high - 1), high - _DECADES)
+    # Well below nearly all sizes, so that the least of them does not look like zero.
+    low = max(math.floor(math.log10(np.quantile(sizes, 0.02)) - 0.3), high - _DECADES)
     step = 1 + (high - low) // 7
     ticks = {power: number(10.0**power) for power in range(high, low - 1, -step)}
     return colour_axis(title, SIZE_SCALE, low, high, {**ticks, low: f"≤ {number(10.0**low)}"})

@@ -35,7 +35,7 @@ def download(label: str, name: str, data: Callable[[], str | bytes], key: str, *
 def show_downloads(result: Result, key: str) -> None:
     """A button for the run's first file and for the report, and a menu of the rest."""
     stem = re.sub(r"\W+", "-", result.title.lower()).strip("-") or "result"
-    files = [(name, name, partial(result.files.get, name, b"")) for name in result.files]
+    files = [(name, name, partial(bytes, data)) for name, data in result.files.items()]
     for file in files[:1]:
         download(*file, key)
     about = "One HTML file that opens offline, with the answer, evidence and request."

@@ -141,7 +141,7 @@ class _Form(Generic[_R]):
 
     def _draw_uploader(self, field: Field) -> None:
         is_folder = self._takes_folder(field)
-        st.file_uploader(  # type: ignore[call-overload]
+        st.file_uploader(
             markdown_literal(field.title),
             type=None if is_folder else [suffix for suffix in field.suffixes if suffix != _FOLDER],
             accept_multiple_files="directory" if is_folder else False,
