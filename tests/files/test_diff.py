@@ -144,13 +144,9 @@ def test_a_fault_among_many_tensors_gets_its_cause_and_a_full_heatmap():
 def test_the_sentence_says_both_where_and_how_it_is_wrong():
     actual = X32.copy()
     actual[:, 4] *= 2
-    assert (
-        lab.diff(actual, X32)
-        .summary()
-        .endswith(
-            "one channel (index 4 of axis 1); the wrong values are scaled by a constant factor of 2."
-        )
-    )
+    sentence = lab.diff(actual, X32).summary()
+    assert "confined to one channel (index 4 of axis 1)" in sentence
+    assert "scaled by a constant factor of 2." in sentence
 
 
 def test_a_failing_diff_holds_under_half_a_tensor():
