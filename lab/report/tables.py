@@ -61,7 +61,7 @@ _METRICS: dict[str, tuple[str, Callable[[list[Any]], Any]]] = {
 def candidate_table(result: Result) -> Table:
     """One row for each candidate."""
     rows = [_candidate_row(outcome) for outcome in result.candidates]
-    about = "Errors are those of the outputs. The verdict, budget and counts cover every tensor."
+    about = "Errors are those of the outputs. Verdict, budget and counts cover gradients too."
     return _table("candidates", "Candidates", about, rows)
 
 
@@ -108,7 +108,7 @@ def _candidate_row(outcome: Outcome) -> Row:
         "Candidate": outcome.label,
         "Verdict": str(outcome.verdict) if outcome.status == "ran" else outcome.status,
         "Run": outcome.execution + grade,
-        "Budget used": _budget_used(outcome.tensors),
+        "Budget used": _budget_used([t for t in outcome.tensors if t.role != "node"]),
         **_metrics(outputs),
         **{column: _metrics(measured)[column] for column in ("NaN", "Inf")},
         "Time (ms)": None if outcome.seconds is None else 1000 * outcome.seconds,
