@@ -8,14 +8,15 @@ A setting left at None takes that framework's default.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from numbers import Real
 from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from lab.errors import LabError
+from lab.errors import LabError, first_line
 
 __all__ = ["SGD", "Adam", "AdamW", "Convention", "Lamb", "Momentum"]
 
@@ -34,6 +35,7 @@ _MINDSPORE_DEFAULTS: dict[str, _Values] = {
     "AdamW": {"eps": 1e-6, "weight_decay": 0.0},
     "Lamb": {"weight_decay": 0.0},
 }
+_TORCH_SWITCHES = ("amsgrad", "maximize", "decoupled_weight_decay")  # each changes the rule
 
 
 class _Optimiser(Optimizer):
@@ -42,16 +44,26 @@ class _Optimiser(Optimizer):
     _rule: str
 
     def __init__(self, params: ParamsT, convention: Convention, **given: Any) -> None:
-        if convention not in get_args(Convention):
-            known = ", ".join(get_args(Convention))
-            raise LabError(f"convention: {convention!r} is unknown. Choose from: {known}.")
         own = _MINDSPORE_DEFAULTS.get(self._rule, {}) if convention == "mindspore" else {}
         given = {name: value for name, value in given.items() if value is not None}
-        settings = {**_DEFAULTS[self._rule], **own, **given}
-        _check(settings)
-        super().__init__(params, {**settings, "convention": convention})
+        settings = {**_DEFAULTS[self._rule], **own, **given, "convention": convention}
+        try:
+            super().__init__(params, settings)
+        except LabError:
+            raise
+        except (TypeError, ValueError) as error:
+            raise LabError(f"params: {first_line(error)}. Give a module's parameters().") from None
+
+    def add_param_group(self, param_group: _Values) -> None:
+        self._check({**self.defaults, **param_group})
+        super().add_param_group(param_group)
+        if any(weight.is_complex() for weight in param_group["params"]):
+            self.param_groups.pop()
+            raise LabError("params: some are complex. Keep real and imaginary parts as real ones.")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        for group in state["param_groups"]:
+            self._check(group)
         super().__setstate__(state)
         # A state dict from PyTorch's own optimiser has no convention.
         self.param_groups = [{**self.defaults, **group} for group in self.param_groups]
@@ -71,6 +83,20 @@ class _Optimiser(Optimizer):
 
     def _direction(self, w: Tensor, g: Tensor, state: _Values, group: _Values) -> Tensor:
         raise NotImplementedError
+
+    def _check(self, group: _Values) -> None:
+        if (convention := group.get("convention", "pytorch")) not in get_args(Convention):
+            known = ", ".join(get_args(Convention))
+            raise LabError(f"convention: {convention!r} is unknown. Choose from: {known}.")
+        for name in ("lr", "eps", "weight_decay", "momentum", "dampening"):
+            if not _is_below(value := group.get(name, 0), math.inf):
+                raise LabError(f"{name}: should be finite and at least 0, but is {value!r:.80}.")
+        betas = group.get("betas", (0, 0))
+        if not (isinstance(betas, Sequence) and [_is_below(b, 1) for b in betas] == [True, True]):
+            raise LabError(f"betas: should be two numbers from 0 to below 1, but is {betas!r:.80}.")
+        for name in _TORCH_SWITCHES:
+            if group.get(name) and (name, self._rule) != ("decoupled_weight_decay", "AdamW"):
+                raise LabError(f"{name}: lab.optim.{self._rule} lacks it. Use torch's optimiser.")
 
 
 class SGD(_Optimiser):
@@ -225,10 +251,5 @@ def _trust_ratio(w: Tensor, update: Tensor) -> Tensor:
     return torch.where((size > 0) & (step > 0), size / step, 1.0)
 
 
-def _check(settings: _Values) -> None:
-    for name in ("lr", "eps", "weight_decay", "momentum", "dampening"):
-        if not 0 <= settings.get(name, 0) < math.inf:
-            raise LabError(f"{name}: should be finite and at least 0, but is {settings[name]!r}.")
-    betas = settings.get("betas", (0, 0))
-    if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
-        raise LabError(f"betas: should be two numbers from 0 to below 1, but is {betas!r}.")
+def _is_below(value: Any, limit: float) -> bool:
+    return isinstance(value, Real | Tensor) and 0 <= float(value) < limit

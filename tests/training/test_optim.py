@@ -82,9 +82,28 @@ def test_closures_groups_and_schedulers_work_as_for_any_torch_optimiser():
         (optim.SGD, {"nesterov": True}, "nesterov"),
         (optim.Adam, {"betas": (0.9, 1.0)}, "betas"),
         (optim.Adam, {"eps": float("nan")}, "eps"),
+        (optim.Adam, {"lr": "0.1"}, "lr"),
+        (optim.Adam, {"betas": 0.9}, "betas"),
         (optim.Lamb, {"convention": "jax"}, "convention"),
     ],
 )
 def test_a_bad_setting_is_refused_by_name(rule, settings, field):
     with pytest.raises(LabError, match=f"^{field}:"):
         rule([new_weight()], **settings)
+    if field != "nesterov":
+        with pytest.raises(LabError, match=f"^{field}:"):
+            rule([{"params": [new_weight()], **settings}])
+
+
+@pytest.mark.parametrize("switch", ["amsgrad", "maximize", "decoupled_weight_decay"])
+def test_the_state_of_another_rule_is_refused_and_changes_nothing(switch):
+    ours = optim.Adam([new_weight()], lr=0.5)
+    with pytest.raises(LabError, match=f"^{switch}:"):
+        ours.load_state_dict(torch.optim.Adam([new_weight()], **{switch: True}).state_dict())
+    assert ours.param_groups[0]["lr"] == 0.5
+
+
+@pytest.mark.parametrize("weights", [[], torch.ones(2), [torch.ones(2, dtype=torch.cfloat)]])
+def test_weights_that_cannot_be_trained_are_refused(weights):
+    with pytest.raises(LabError, match=r"^params:"):
+        optim.Adam(weights)
