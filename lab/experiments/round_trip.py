@@ -58,7 +58,11 @@ def trained_module(learner: Learner) -> nn.Module:
 
 def save(module: nn.Module, batch: Batch) -> bytes:
     """The inference model, unfolded, so that a loader's rounding is that of the trained model."""
-    return export_bytes(module, _feeds(batch), exporter="torchscript", fold=False)
+    export = partial(export_bytes, module, _feeds(batch), fold=False)
+    try:
+        return export(exporter="torchscript")
+    except LabError:  # torch's newer exporter takes seconds, but knows more modules
+        return export(exporter="dynamo")
 
 
 def reload(file: bytes, batch: Batch, loader: Loader) -> Tensors:

@@ -1,11 +1,16 @@
 """Training side by side, from a request or from the user's own module."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
+from numbers import Integral
 from typing import Any
 
+import torch
 from torch import nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from lab.errors import LabError
 from lab.experiments.round_trip import RoundTrip
@@ -29,6 +34,14 @@ from lab.training.tasks import Task, task_for
 from lab.verdict.promotion import repeatable
 
 
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """The caller's own autocast or `emulate` would round the reference and the native runs too."""
+    with _disable_current_modes(), torch.autocast("cpu", enabled=False):
+        yield
+
+
+@_undisturbed()
 def run(request: Training, progress: Progress = SILENT) -> Result:
     """Train a built-in model, or one made to suit the request's file."""
     limits.STEPS.check(request.steps, "steps: the run")
@@ -54,6 +67,7 @@ def reference_for(request: Training, task: Task) -> Setup:
     return Setup(module, task.loss, optimiser_for(request.descent), schedule, seed=request.seed)
 
 
+@_undisturbed()
 def train(
     module: nn.Module,
     loss: Loss,
@@ -83,11 +97,12 @@ def train(
     - `schedule`: the factor on the learning rate, given the number of steps taken.
     - `save_at`: save the first candidate at this step and at the end, reload it, and resume it.
     - `settings`: `optimiser` (a name, by default "adam", or a torch optimiser, its class, or a
-      function of the parameters), `lr`, `convention`, `momentum`, `nesterov`, `eps` and
-      `weight_decay`; and the policy: `master_weights`, `weights`, `state`, `stochastic_updates`,
+      function of the parameters), `lr`, `convention`, `momentum`, `nesterov`, `betas`, `eps`
+      and `weight_decay`; and the policy: `master_weights`, `weights`, `state`, `stochastic_updates`,
       `loss_scale`, `dynamic_scale` and `growth_interval`.
     """
     _check_arguments(loss, schedule, seed, steps=steps, save_at=save_at)
+    seed, steps, save_at = int(seed), steps and int(steps), save_at and int(save_at)
     policy, descent, optimiser = _read_settings(respelled(settings), plain_module(module))
     exact = replace(FLOAT64, promotes=True)
     reference = Setup(plain_module(module), loss, optimiser, schedule, exact, seed=seed)
@@ -135,10 +150,10 @@ def _check_arguments(loss: Any, schedule: Any, seed: Any, **counts: Any) -> None
         )
     if schedule is not None and not callable(schedule):
         raise LabError("schedule: give a function from the steps taken to a factor on the rate.")
-    if not isinstance(seed, int) or not 0 <= seed < 2**32:
+    if not isinstance(seed, Integral) or not 0 <= int(seed) < 2**32:
         raise LabError(f"seed: should be a whole number from 0 to 2^32 - 1, but is {seed!r:.80}.")
     for name, count in counts.items():
-        if count is not None and not (isinstance(count, int) and count >= 1):
+        if count is not None and not (isinstance(count, Integral) and int(count) >= 1):
             raise LabError(f"{name}: should be a whole number from 1, but is {count!r:.80}.")
 
 

@@ -71,6 +71,12 @@ class Descent(Settings):
         0.9, "Momentum", "The share of the velocity that a step keeps.", group=_GROUP, gt=0, lt=1
     )
     nesterov: bool = setting(False, "Nesterov", "Look one step ahead.", group=_GROUP)
+    beta1: float = setting(
+        0.9, "Beta 1", "The share of the first moment that a step keeps.", group=_GROUP, ge=0, lt=1
+    )
+    beta2: float = setting(
+        0.999, "Beta 2", "The same for the second moment.", group=_GROUP, ge=0, lt=1
+    )
     epsilon: float | None = setting(
         None, "Epsilon", "Added to the divisor. By default, that framework's.", group=_GROUP, ge=0
     )
@@ -82,7 +88,8 @@ class Descent(Settings):
         """Whether this optimiser has such a setting."""
         if field in ("momentum", "nesterov"):
             return self.optimiser == "momentum"
-        return field != "epsilon" or self.optimiser not in ("sgd", "momentum")
+        has_moments = self.optimiser not in ("sgd", "momentum")
+        return has_moments or field not in ("beta1", "beta2", "epsilon")
 
     def varied(self, **changes: Any) -> Descent:
         """Like `replace`, but no change goes unheeded. As in torch, SGD takes a momentum."""

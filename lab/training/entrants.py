@@ -30,7 +30,13 @@ _SPELLINGS = {"optimizer": "optimiser", "lr": "learning_rate", "eps": "epsilon",
 
 def respelled(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Settings under the lab's names, where torch has others for them."""
-    return {_SPELLINGS.get(name, name): value for name, value in settings.items()}
+    ours = {_SPELLINGS.get(name, name): value for name, value in settings.items()}
+    if "betas" in ours:
+        try:
+            ours["beta1"], ours["beta2"] = ours.pop("betas")
+        except (TypeError, ValueError):
+            raise LabError("betas: should be two numbers, such as (0.9, 0.999).") from None
+    return ours
 
 
 def entrants_for(

@@ -147,7 +147,8 @@ def _stayed(candidate: Candidate, reference: Run) -> _Finding:
         reason = f"rounding alone moves the loss about as far as training does: it {ends}"
         return _Finding(Verdict.INCONCLUSIVE, reason, lost)
     effect = "but rounding this coarse matters" if matters else "so it does not matter here"
-    stays = f"the loss stays inside the rounding band for {len(losses)} steps"
+    steps = f"{len(losses)} steps" if len(losses) > 1 else "its one step"
+    stays = f"the loss stays inside the rounding band for {steps}"
     return _Finding(Verdict.ROUNDING, f"{stays} and {ends}, {effect}")
 
 

@@ -4,10 +4,12 @@ import io
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from numbers import Real
 
 import torch
 from torch import Tensor, nn
 
+from lab.errors import LabError
 from lab.requests.policy import Policy
 from lab.training.execution import FLOAT64, Execution
 from lab.training.passes import Batch, Loss, Pass, layer_of, run_pass, trainable
@@ -78,7 +80,13 @@ class Learner:
     @property
     def rate(self) -> float:
         """The factor on the next step's learning rate."""
-        return float(self.setup.schedule(self.steps)) if self.setup.schedule else 1.0
+        factor = self.setup.schedule(self.steps) if self.setup.schedule else 1.0
+        if not (isinstance(factor, Real | Tensor) and 0 <= float(factor) < math.inf):
+            raise LabError(
+                f"schedule: it should give a factor of at least 0, but gives {factor!r:.80} after "
+                f"{self.steps} steps."
+            )
+        return float(factor)
 
     def step(self, batch: Batch) -> Step:
         """Train on one batch."""

@@ -24,12 +24,13 @@ _FIRST_DYNAMIC_SCALE = 2.0**16  # as in torch.amp.GradScaler
 
 def optimiser_for(descent: Descent) -> MakeOptimiser:
     """The optimiser that these settings describe."""
+    moments: dict[str, Any] = {"betas": (descent.beta1, descent.beta2), "eps": descent.epsilon}
     rules: dict[str, Callable[..., Optimizer]] = {
         "sgd": optim.SGD,
         "momentum": partial(optim.Momentum, momentum=descent.momentum, nesterov=descent.nesterov),
-        "adam": partial(optim.Adam, eps=descent.epsilon),
-        "adamw": partial(optim.AdamW, eps=descent.epsilon),
-        "lamb": partial(optim.Lamb, eps=descent.epsilon),
+        "adam": partial(optim.Adam, **moments),
+        "adamw": partial(optim.AdamW, **moments),
+        "lamb": partial(optim.Lamb, **moments),
     }
     return partial(
         rules[descent.optimiser],

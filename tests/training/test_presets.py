@@ -46,6 +46,13 @@ def test_digits_reach_95_percent_in_half_precision_and_within_a_point_as_8_bit_i
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+def test_half_precision_does_not_matter_to_the_digits_network(seed):
+    result = request(preset="digits", seed=seed, steps=20 if seed else 60)
+    assert verdicts(result) == ["rounding", "rounding"], result.summary()
+    assert "does not matter here" in result.summary()
+
+
+@pytest.mark.parametrize("seed", SEEDS)
 def test_fp16_gradients_underflow_and_loss_scaling_cures_it(seed):
     result = request(preset="fp16_underflow", seed=seed, steps=12)
     assert verdicts(result) == ["mismatch", "rounding"], result.summary()

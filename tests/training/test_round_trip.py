@@ -61,3 +61,9 @@ def test_state_that_a_checkpoint_lacks_is_a_mismatch(monkeypatch):
     monkeypatch.setattr(Learner, "resume", forgetful)
     result = train("torch-fp32", data=batches(4), save_at=2)
     assert result.candidate("resumed from the checkpoint").verdict == "mismatch"
+
+
+def test_a_module_that_only_the_newer_exporter_can_write_is_saved_too():
+    module = model(nn.utils.parametrizations.spectral_norm(nn.Linear(12, 12)))
+    result = train("torch-fp32", module=module, data=batches(2), save_at=2)
+    assert result.candidate("reloaded in ONNX Runtime").verdict == "rounding", result.summary()

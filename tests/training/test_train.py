@@ -180,3 +180,29 @@ def test_bad_input_is_refused_with_its_cause(arguments, message):
     usual = {"module": model(), "loss": nn.MSELoss(), "batches": batches(2)}
     with pytest.raises(lab.LabError, match=message):
         lab.train(**{**usual, "candidates": ["torch-fp32"], **arguments})
+
+
+@pytest.mark.parametrize(
+    "context", [lambda: torch.autocast("cpu"), lambda: lab.emulate("e5m2")], ids=["cast", "emulate"]
+)
+def test_the_callers_own_precision_reaches_no_run(context):
+    module, data = model(), batches(3)
+    plain = train("torch-fp32", module=module, data=data)
+    with context():
+        inside = train("torch-fp32", module=module, data=data)
+    assert inside.verdict == "rounding", inside.summary()
+    for label in ("reference", "torch-fp32"):
+        assert losses(inside, label).tolist() == losses(plain, label).tolist()
+
+
+def test_betas_reach_the_optimiser_and_can_be_varied():
+    like_torch = {"optimiser": lambda weights: torch.optim.Adam(weights, betas=(0.8, 0.95))}
+    result = train(like_torch, "torch-fp32+beta2=0.9", betas=(0.8, 0.95), steps=np.int64(5))
+    assert [outcome.verdict for outcome in result.candidates] == ["rounding", "mismatch"]
+    assert (result.causes[0].name, result.causes[0].estimate) == ("beta2", pytest.approx(0.9))
+
+
+@pytest.mark.parametrize("factor", [None, -1, float("nan")])
+def test_a_schedule_that_goes_wrong_is_named(factor):
+    with pytest.raises(lab.LabError, match=r"^schedule: .* after 2 steps"):
+        train("torch-fp32", schedule=lambda taken: 1 if taken < 2 else factor)
