@@ -28,7 +28,7 @@ def main():
         for rule, alarm in scored.alarms.items():
             alarms[rule, kind, GROUPS[case.family.held_out]].append(alarm)
         if kind != "faint bug" and scored.alarms["lab.check"] != case.is_bug:
-            print(f"wrong on a {kind} case: {case}: {scored.result}", flush=True)
+            print(f"wrong on a {kind} case: {case}: {scored.outcome.reason}", flush=True)
 
     print("\nAlarms raised:")
     for rule in ("lab.check", *RULES):

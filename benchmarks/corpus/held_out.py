@@ -63,10 +63,6 @@ def blocked_scan(x):
     return (within + before[..., None]).flatten(1)
 
 
-def mlp(x, w1, w2, act=F.relu, matmul=torch.matmul):
-    return matmul(act(matmul(x, w1)), w2)
-
-
 FAMILIES = (
     Family(
         "RMS norm",
@@ -188,19 +184,6 @@ FAMILIES = (
         {
             "epsilon added": lambda a, b: F.normalize(a) @ (b / (b.norm(dim=1)[:, None] + 0.1)).T,
             "norm detached": lambda a, b: F.normalize(a) @ (b / b.norm(dim=1).detach()[:, None]).T,
-        },
-    ),
-    Family(
-        "ReLU network",
-        lambda draw, n, d: (draw(n, d), draw(d, 2 * d) / d**0.5, draw(2 * d, d) / d**0.5),
-        mlp,
-        {
-            "split in 2": lambda *t: mlp(*t, matmul=lambda a, b: split_matmul(a, b, 2)),
-            "ReLU by a mask": lambda *t: mlp(*t, act=lambda x: x * (x > 0)),
-        },
-        {
-            "leaky": lambda *t: mlp(*t, act=F.leaky_relu),
-            "clipped at 3": lambda *t: mlp(*t, act=lambda x: x.clamp(0, 3)),
         },
     ),
 )

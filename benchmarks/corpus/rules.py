@@ -6,9 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch._dynamo.utils import same
 
-import lab
 from benchmarks.corpus.cases import Case, as_tuple
+from lab.results import Outcome
 from lab.verdict import in_float64
+from lab.verdict.subject import Inputs
+from lab.verdict.trial import Trial
 
 logging.getLogger("torch._dynamo.utils").setLevel(logging.CRITICAL)
 
@@ -16,24 +18,26 @@ logging.getLogger("torch._dynamo.utils").setLevel(logging.CRITICAL)
 @dataclass(frozen=True)
 class Score:
     case: Case
-    result: lab.Result
+    outcome: Outcome
     alarms: dict[str, bool]  # by rule
     is_clear: bool  # moves some tensor 4 times as far as rounding in RMS, or 10 times at worst
 
 
 def score(case: Case) -> Score:
     inputs, reference = case.inputs(), case.family.reference
-    result = lab.check(case.candidate, reference, inputs)
+    # This is `lab.check` without the search for causes, which comes after the verdict.
+    trial = Trial(case.candidate, reference, Inputs(inputs, {}, reference), None, seed=0)
+    outcome = trial.outcome(case.name, explain=False)
     upstream = _upstream(reference, inputs)
     exact = list(in_float64(lambda dtype: _run(reference, inputs, upstream, dtype)).values())
     eager = list(_run(reference, inputs, upstream, case.dtype).values())
     actual = list(_run(case.candidate, inputs, upstream, case.dtype).values())
     triples = list(zip(actual, eager, exact, strict=False))  # a runtime has no gradients
     # An inconclusive verdict counts against the lab both ways.
-    verdict = result.verdict
+    verdict = outcome.verdict
     alarms = {"lab.check": verdict == "mismatch" if case.is_bug else verdict != "rounding"}
     alarms |= {name: not all(rule(*t) for t in triples) for name, rule in RULES.items()}
-    return Score(case, result, alarms, case.is_bug and any(_is_clear(*t) for t in triples))
+    return Score(case, outcome, alarms, case.is_bug and any(_is_clear(*t) for t in triples))
 
 
 def _assert_close(actual, eager, exact):

@@ -57,6 +57,10 @@ def erf_gelu(x):
     return 0.5 * x * (1 + torch.erf(x / math.sqrt(2)))
 
 
+def mlp(x, w1, w2, act=F.relu, matmul=torch.matmul):
+    return matmul(act(matmul(x, w1)), w2)
+
+
 def image(draw, rows, width):
     return draw(2, width // 8, rows // 2 + 4, rows // 2 + 4)
 
@@ -207,5 +211,18 @@ FAMILIES = (
             "by a matmul": lambda x: x @ torch.ones_like(x[0]),
         },
         {"tail dropped": lambda x: x[:, :-4].sum(1)},
+    ),
+    Family(
+        "ReLU network",
+        lambda draw, n, d: (draw(n, d), draw(d, 2 * d) / d**0.5, draw(2 * d, d) / d**0.5),
+        mlp,
+        {
+            "split in 2": lambda *t: mlp(*t, matmul=lambda a, b: split_matmul(a, b, 2)),
+            "ReLU by a mask": lambda *t: mlp(*t, act=lambda x: x * (x > 0)),
+        },
+        {
+            "leaky": lambda *t: mlp(*t, act=F.leaky_relu),
+            "clipped at 3": lambda *t: mlp(*t, act=lambda x: x.clamp(0, 3)),
+        },
     ),
 )

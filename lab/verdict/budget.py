@@ -8,7 +8,7 @@ flipped in one of them. Amplifying brings into view the flips that rounding make
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from math import inf, sqrt
+from math import hypot, inf, sqrt
 
 import torch
 from torch import Tensor
@@ -95,7 +95,8 @@ class Spread:
         smooth, flips = torch.tensor(self.scales).square().mean(0).sqrt().tolist()
         # Equal values round alike, so much of the smooth error may point one way.
         coherent = 0.6 * sqrt(smooth_energy * _dot(self.along, self.along))
-        return float(max(_SCALE * storage.unit_roundoff, coherent) + _WORST * smooth + 1.5 * flips)
+        systematic = max(_SCALE * storage.unit_roundoff, coherent)
+        return float(hypot(systematic, _WORST * smooth) + 1.5 * flips)
 
     def _freedom(self) -> float:
         """How many independent errors make up the tensor's RMS, from how much it varies."""
