@@ -41,7 +41,10 @@ def fit(values: Array, format: Format | BlockFormat) -> Fit:
     rounded = round_to(values, format, saturate=True)
     underflow, snr = _share((rounded == 0) & (values != 0)), _snr(rounded, values)
     if isinstance(format, BlockFormat):
-        return Fit(format, 0.0, underflow, None, snr, snr)
+        # Scales end about where float32 does. Far from those ends, the range costs nothing.
+        centred = np.ldexp(values, -math.frexp(largest_finite(values))[1])
+        overflow = _share(np.abs(values) > FORMATS["fp32"].max_value)
+        return Fit(format, overflow, underflow, None, snr, _snr(round_to(centred, format), centred))
     unlimited = round_to(values, f"e11m{format.mantissa_bits}", saturate=True)
     overflow = _share(np.abs(unlimited) > format.max_value)
     subnormal = _share((rounded != 0) & (np.abs(rounded) < format.min_normal))
@@ -76,7 +79,7 @@ def fit_table(fits: Sequence[Fit]) -> Table:
                 100 * f.underflow,
                 None if f.subnormal is None else 100 * f.subnormal,
                 f.snr_db,
-                f.best_snr_db if isinstance(f.format, Format) else None,
+                f.best_snr_db,
             )
             for f in fits
         ),

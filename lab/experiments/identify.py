@@ -43,8 +43,9 @@ def identify(
     The verdict is `rounding` if some arithmetic matches everywhere, and else `inconclusive`.
     `exhibit("ranking")` lists all `candidates`, by default every known one; ties share a rank.
     """
-    chosen = [candidates] if isinstance(candidates, str | Mapping | Arithmetic) else candidates
-    arithmetics = [get_arithmetic(each) for each in (ARITHMETICS if chosen is None else chosen)]
+    chosen: Any = list(ARITHMETICS) if candidates is None else candidates
+    is_one = isinstance(chosen, str | Mapping | Arithmetic) or not isinstance(chosen, Iterable)
+    arithmetics = [get_arithmetic(each) for each in ([chosen] if is_one else chosen)]
     *operands, observed = _as_matmul(a, b, c, result)
     stored = _narrow_format(observed)
     outcomes: dict[Arithmetic, tuple[int, float] | None] = {}

@@ -98,8 +98,8 @@ def train(
     - `save_at`: save the first candidate at this step and at the end, reload it, and resume it.
     - `settings`: `optimiser` (a name, by default "adam", or a torch optimiser, its class, or a
       function of the parameters), `lr`, `convention`, `momentum`, `nesterov`, `betas`, `eps`
-      and `weight_decay`; and the policy: `master_weights`, `weights`, `state`, `stochastic_updates`,
-      `loss_scale`, `dynamic_scale` and `growth_interval`.
+      and `weight_decay`; and the policy: `master_weights`, `weights`, `state`,
+      `stochastic_updates`, `loss_scale`, `dynamic_scale` and `growth_interval`.
     """
     _check_arguments(loss, schedule, seed, steps=steps, save_at=save_at)
     seed, steps, save_at = int(seed), steps and int(steps), save_at and int(save_at)

@@ -11,7 +11,7 @@ from lab.errors import LabError
 from lab.formats.arrays import is_tensor, same_kind, to_numpy
 from lab.formats.blocks import BLOCK_FORMATS, BlockFormat, round_blocks
 from lab.formats.rounding import Mode, round_array
-from lab.formats.scalar import Format, get_format
+from lab.formats.scalar import Format, format_of, get_format
 
 _Values = TypeVar("_Values")
 
@@ -67,6 +67,8 @@ def round_to(
             raise LabError(f"x holds {values.dtype} values. Convert it to floating point first.")
         values = values.astype(np.float64)
     if isinstance(target, Format):
+        if not format_of(values.dtype).holds(target):  # so that a result that it lacks is seen
+            values = values.astype(np.float64)
         saturate, flush = bool(saturate), bool(flush_to_zero)
         rounded = round_array(values, target, mode, saturate=saturate, flush=flush, seed=seed)
     elif flush_to_zero:
@@ -94,5 +96,7 @@ def _as_given(rounded: NDArray[Any], x: Any, name: str) -> Any:
         result = result.to(x.dtype) if is_tensor(x) else result.astype(x.dtype, copy=False)
     narrow = result.itemsize < rounded.itemsize
     if narrow and not np.array_equal(to_numpy(result, "x"), rounded, equal_nan=True):
-        raise LabError(f"{x.dtype} cannot hold x rounded to {name}. Convert x to float32 first.")
+        raise LabError(
+            f"{x.dtype} cannot hold x rounded to {name}. Convert x to {rounded.dtype} first."
+        )
     return result[()] if isinstance(x, np.generic) else result

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
@@ -134,7 +135,8 @@ class Arithmetic(Settings):
         """The format that a running sum really has: e8m13 in Hopper's "fp32" sums of fp8."""
         format = get_format("fp64" if self.accumulator == "exact" else self.accumulator)
         if self.unit and self.unit.sum_bits < format.mantissa_bits:
-            return get_format(f"e{format.exponent_bits}m{self.unit.sum_bits}")
+            name = f"e{format.exponent_bits}m{self.unit.sum_bits}"
+            return dataclasses.replace(format, name=name, mantissa_bits=self.unit.sum_bits)
         return format
 
     @property
@@ -237,6 +239,10 @@ class Arithmetic(Settings):
             (
                 self.saturate_pairs and (self.operands, self.accumulator) != ("int8", "exact"),
                 "saturate_pairs: it needs int8 operands and an exact accumulator.",
+            ),
+            (
+                self.saturate_pairs and (self.promote_every or self.order != "any"),
+                "saturate_pairs: its sum is exact, so an order or promotion would change nothing.",
             ),
             (
                 stepped and not single.holds(self.accumulator_format),

@@ -3,6 +3,8 @@ import pytest
 import torch
 
 import lab
+from lab.experiments.format_ranges import fit
+from lab.formats import BLOCK_FORMATS
 from lab.requests import Formats
 
 
@@ -106,3 +108,10 @@ def test_bad_requests_name_their_field(tmp_path):
             lab.run(Formats(**fields))
     with pytest.raises(lab.LabError, match="must have the shape"):
         lab.identify(np.ones((2, 3)), np.ones((3, 2)), np.ones(4))
+
+
+@pytest.mark.parametrize("name", ["mxfp4", "nvfp4"])
+@pytest.mark.parametrize(("scale", "holds"), [(1e-60, False), (1e-20, True), (1e60, False)])
+def test_block_scales_have_a_range_too(name, scale, holds):
+    values = scale * np.random.default_rng(0).normal(size=256)
+    assert fit(values, BLOCK_FORMATS[name]).holds == holds

@@ -107,8 +107,12 @@ def test_custom_formats_equal_exact_arithmetic(x, name, mode):
     np.testing.assert_equal(lab.round_to(x, name, mode) + 0.0, twins.rounded(x, format, mode) + 0.0)
     with np.errstate(over="ignore"):
         if np.isfinite(single := np.float32(x)):
-            expected = np.float32(twins.rounded(float(single), format, mode))
-            np.testing.assert_equal(lab.round_to(single, name, mode) + 0, expected + 0)
+            expected = twins.rounded(float(single), format, mode)
+            if float(np.float32(expected)) == expected:
+                assert float(lab.round_to(single, name, mode)) == expected
+            else:
+                with pytest.raises(lab.LabError, match="float32 cannot hold"):
+                    lab.round_to(single, name, mode)
 
 
 @pytest.mark.parametrize("name", [name for name in FORMATS if name != "fp64"])
@@ -228,3 +232,9 @@ def test_requests_load_neither_numba_nor_torch_and_rounding_loads_no_torch():
         "lab.round_to(0.1, 'bf16'); assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_result_that_float32_lacks_is_refused_and_not_made_infinite():
+    assert lab.round_to(np.float32(1.3), "e9m3") == 1.25
+    with pytest.raises(lab.LabError, match="float32 cannot hold"):
+        lab.round_to(np.float32(3.4e38), "e9m3")
