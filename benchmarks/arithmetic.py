@@ -52,9 +52,10 @@ def matmul() -> None:
     targets = {
         **{f"{gpu}-{x}": 10 for gpu in ("a100", "h100") for x in ("fp16", "bf16", "tf32")},
         "h100-e4m3": 10,
-        **dict.fromkeys(("fp16-sequential", "a100-fp16-acc16", "h100-fp16-acc16"), 12),
-        **dict.fromkeys(("v100-fp16", "v100-fp16-acc16", "b200-e4m3-warp", "b200-nvfp4")),
-        **dict.fromkeys(("fp16-split", "fp16-pairwise", "bf16-sequential", "int8-pair16")),
+        **{f"fp16-{order}": 12 for order in ("sequential", "split", "pairwise")},
+        **{f"{gpu}-fp16-acc16": 12 for gpu in ("v100", "a100", "h100")},
+        **dict.fromkeys(("v100-fp16", "b200-e4m3-warp", "b200-nvfp4")),
+        **dict.fromkeys(("bf16-sequential", "bf16-pairwise", "int8-pair16")),
     }
     for name, target in targets.items():
         times = ratio(partial(lab.matmul, A, B, None, name), lambda: A @ B, 15 if target else 3)

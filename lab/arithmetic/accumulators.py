@@ -48,8 +48,10 @@ def multiply(a: Factors, b: Factors, c: Array, arithmetic: Arithmetic) -> Array:
         return out
     if arithmetic.unit:
         summation = _matrix_unit(a, b, arithmetic.unit, arithmetic)
+    elif arithmetic.order == "pairwise":
+        summation = _pairwise(a.values, b.values, arithmetic)
     else:
-        summation = _stepwise(a.values, b.values, arithmetic)
+        summation = _in_sequence(a.values, b.values, arithmetic)
     if arithmetic.promote_every:
         summation = _in_parts(summation, arithmetic.promote_every, FORMATS["fp32"])
     summation(out, (0, length))
@@ -71,7 +73,8 @@ def _matrix_unit(a: Factors, b: Factors, unit: MatrixUnit, arithmetic: Arithmeti
         quick=(
             _operand_bits(arithmetic) <= 12
             and unit.group == 1
-            and unit.alignment_bits <= 28
+            and unit.terms % 4 == 0
+            and unit.alignment_bits <= 27
             and (format.exponent_bits == 8 if truncates else format.mantissa_bits <= 21)
         ),
     )
@@ -94,39 +97,72 @@ def _matrix_unit(a: Factors, b: Factors, unit: MatrixUnit, arithmetic: Arithmeti
     return _in_parts(by_warp, 2 * unit.terms, format) if unit.warp else partial(run, a, b)
 
 
-def _stepwise(a: Array, b: Array, arithmetic: Arithmetic) -> Summation:
+def _in_sequence(a: Array, b: Array, arithmetic: Arithmetic) -> Summation:
     format, mode = arithmetic.accumulator_format, arithmetic.accumulator_rounding
-    rounding = (_grid(format, mode), MODES.index(mode))
     # In a narrow format, whatever a float64 sum loses is too small to decide a tie.
     quick = (
-        mode == "nearest_even"
-        and 2 * _operand_bits(arithmetic) + format.mantissa_bits <= 49
+        2 * _operand_bits(arithmetic) + format.mantissa_bits <= 49
         and format.max_value / format.min_subnormal < 2.0**50
     )
-    shift = 1.5 * 2.0 ** (52 - format.mantissa_bits) if quick else 0.0
+    rounding = _rounding(format, mode, np.float64, quick)
+    chunk = min(arithmetic.chunk, a.shape[2]) if arithmetic.order == "split" else 0
 
     def run(out: Array, terms: tuple[int, int]) -> None:
-        if arithmetic.order == "pairwise":
-            work = partial(stepwise.sum_pairwise, a, b, out, *rounding, terms)
-        else:
-            work = partial(stepwise.sum_in_sequence, a, b, out, *rounding, shift, terms)
+        work = partial(stepwise.sum_in_sequence, a, b, out, *rounding, chunk, terms)
         _over_tiles(work, out, terms[1] - terms[0])
 
-    return _in_parts(run, arithmetic.chunk, format, mode) if arithmetic.order == "split" else run
+    return run
 
 
-def _in_parts(
-    summation: Summation, every: int, format: Format, mode: str = "nearest_even"
-) -> Summation:
+def _pairwise(a: Array, b: Array, arithmetic: Arithmetic) -> Summation:
+    format, mode = arithmetic.accumulator_format, arithmetic.accumulator_rounding
+    rounding = _rounding(format, mode, _carrier(format, arithmetic.operand_format), quick=True)
+
+    def tree(like: Array, first: int, stop: int) -> Array:
+        if stop - first > WIDTH:
+            middle = first + 2 ** ((stop - first - 1).bit_length() - 1)
+            return _add_to(tree(like, first, middle), tree(like, middle, stop), format, mode)
+        part = np.empty_like(like)
+        work = partial(stepwise.sum_pairwise, a, b, part, *rounding, (first, stop))
+        _over_tiles(work, part, stop - first)
+        return part
+
+    def run(out: Array, terms: tuple[int, int]) -> None:
+        _add_to(out, tree(out, *terms), format, mode)
+
+    return run
+
+
+def _carrier(*formats: Format | BlockFormat | None) -> Any:
+    """float32 is twice as quick, and holds the product of two values of fp16 or less exactly."""
+    is_narrow = all(isinstance(f, Format) and FORMATS["fp16"].holds(f) for f in formats)
+    return np.float32 if is_narrow else np.float64
+
+
+def _rounding(format: Format, mode: str, dtype: Any, quick: bool) -> tuple[Array, int, float]:
+    """A stepwise kernel's `grid`, `mode` and `shift`."""
+    dropped = np.finfo(dtype).nmant - format.mantissa_bits
+    shift = 1.5 * 2.0**dropped if quick and mode == "nearest_even" else 0.0
+    return _grid(format, mode, dtype), MODES.index(mode), shift
+
+
+def _in_parts(summation: Summation, every: int, format: Format) -> Summation:
     """Start from zero every so many terms, and add the parts up in order."""
 
     def run(out: Array, terms: tuple[int, int]) -> None:
+        part = np.empty_like(out)
         for first in range(*terms, every):
-            part = np.zeros_like(out)
+            part.fill(0)
             summation(part, (first, min(first + every, terms[1])))
-            stepwise.add_part(out.ravel(), part.ravel(), _grid(format, mode), MODES.index(mode))
+            _add_to(out, part, format, "nearest_even")
 
     return run
+
+
+def _add_to(total: Array, part: Array, format: Format, mode: str) -> Array:
+    grid = _grid(format, mode, _carrier(format))
+    stepwise.add_part(total.ravel(), part.ravel(), grid, MODES.index(mode))
+    return total
 
 
 def _over_tiles(work: Callable[[tuple[int, int]], None], out: Array, length: int) -> None:
@@ -143,8 +179,8 @@ def _operand_bits(arithmetic: Arithmetic) -> int:
     return format.mantissa_bits + 1 if format else INTEGER_BITS[arithmetic.operands]
 
 
-def _grid(format: Format, mode: str) -> Array:
-    return np.asarray(grid_for(format, np.dtype(np.float64), mode))
+def _grid(format: Format, mode: str, dtype: Any = np.float64) -> Array:
+    return np.asarray(grid_for(format, np.dtype(dtype), mode))
 
 
 def _transpose(array: Array) -> Array:

@@ -325,7 +325,7 @@ def _store_short(_: Any, array: Any, index: Any, count: Any, x: Any) -> Any:
 
 
 magnitude, rint, trunc, floor, ceil = map(_unary, ("fabs", "rint", "trunc", "floor", "ceil"))
-as_float, as_signed, as_unsigned = map(_reinterpretation, ("float", "int", "uint"))
+as_float, as_signed = map(_reinterpretation, ("float", "int"))
 fma, copysign, where, full = map(intrinsic, (_fma, _copysign, _where, _full))
 convert, exponent, any_lane, greatest = map(intrinsic, (_convert, _exponent, _any_lane, _greatest))
 swapped = intrinsic(prefer_literal=True)(_swapped)

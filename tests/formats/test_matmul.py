@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -57,6 +59,29 @@ def test_long_sums_equal_the_exact_twin(name):
     assert_equals_twin(ARITHMETICS[name], 0, "normal", 3001)
 
 
+@pytest.mark.parametrize("format", ["fp16", "bf16", "e5m2"])
+@pytest.mark.parametrize("order", ["pairwise", "split"])
+def test_adding_two_values_equals_rounding_their_exact_sum(format, order):
+    # Values beside powers of two meet every kind of tie, carry and cancellation.
+    edges = 1 + np.r_[0:6, -6:0] * get_format(format).unit_roundoff
+    draw = np.random.default_rng(0)
+    x, y = lab.round_to(
+        draw.choice(edges, (2, 9999)) * 2.0 ** draw.integers(-16, 4, (2, 9999)), format
+    )
+    y *= draw.choice((-1, 1), y.shape)
+    fields = {"storage": format, "accumulator": format, "order": order, "chunk": 1}
+    same_bits(lab.matmul(np.ones((1, 2)), [x, y], None, fields)[0], lab.round_to(x + y, format))
+
+
+@pytest.mark.parametrize("name", ["a100-bf16", "h100-tf32"])
+def test_sums_that_cancel_near_the_ends_of_float32_equal_the_exact_twin(name):
+    for power, length in itertools.product(range(-140, 130), (33, 35)):
+        a = np.r_[1, -1, 2.0**-20, np.zeros(30), 1.5, 1.5] * 2.0 ** (power // 2)
+        b = np.full(35, 1.5 * 2.0 ** (power - power // 2))
+        expected = twins.dot(a[:length], b[:length], 0, ARITHMETICS[name])
+        assert lab.matmul(a[None, :length], b[:length, None], None, name) == expected
+
+
 narrow = st.sampled_from(["fp32", "tf32", "bf16", "fp16", "e5m2", "e6m9"])
 common = {
     "operands": narrow,
@@ -79,10 +104,12 @@ orders = st.sampled_from(["sequential", "pairwise", "split"])
 @settings(max_examples=300)
 @given(
     st.fixed_dictionaries({**common, "unit": units})
-    | st.fixed_dictionaries({**common, "order": orders, "chunk": st.integers(1, 9)}),
+    | st.fixed_dictionaries(
+        {**common, "order": orders, "chunk": st.sampled_from([1, 2, 3, 7, 64, 65])}
+    ),
     st.integers(0, 10**6),
     st.sampled_from(KINDS),
-    st.integers(1, 70),
+    st.integers(1, 140),
 )
 def test_users_own_arithmetics_equal_the_exact_twin(fields, seed, kind, length):
     assert_equals_twin(lab.Arithmetic(**fields), seed, kind, length)
@@ -108,6 +135,11 @@ def test_fp8_sums_keep_14_bits_on_hopper_unless_promoted():
     expected = {"ada-e4m3": 0, "h100-e4m3": 0, "b200-e4m3": 32, "h100-e4m3-promote128": 32}
     for name, gain in expected.items():
         assert lab.matmul(np.ones((1, 32)), np.ones((32, 1)), 16384, name) == 16384 + gain
+
+
+def test_a_unit_that_keeps_fewer_bits_keeps_its_accumulators_range():
+    narrow = {"operands": "fp16", "accumulator": "e4m3", "unit": {"sum_bits": 2}}
+    assert lab.matmul([[16.0, 1]], [[20.0], [8]], None, narrow) == 320
 
 
 def test_an_fp16_add_is_fused_where_float32_would_round_twice():
@@ -213,6 +245,7 @@ def test_operands_come_back_as_they_came_and_unchanged(name):
         ({"arithmetic": {"storage": "mxfp8"}}, "storage: 'mxfp8' is no scalar format"),
         ({"arithmetic": {"accumulator": "exact", "order": "split"}}, "accumulator: "),
         ({"arithmetic": {"saturate_pairs": True}}, "needs int8"),
+        ({"arithmetic": "int8-pair16-promote64"}, "would change nothing"),
         ({"arithmetic": {"operands": "int8", "unit": {}}}, "floating-point operands"),
         ({"arithmetic": {"unit": {"terms": 0}}}, "unit.terms"),
     ],

@@ -3,7 +3,7 @@
 A block of exact products and the running sum are aligned to the largest of their exponents, cut
 toward zero, added exactly, and rounded once. A product's exponent is the sum of its factors' stored
 exponents, without normalising. `_exact_step` is that definition, in float64. `_quick_step` gives
-the same bits in 32-bit lanes, and says when it cannot.
+the same bits in 32-bit lanes, for exponents far from float32's ends, and says when it cannot.
 """
 
 from typing import Any, NamedTuple
@@ -19,12 +19,12 @@ from lab.formats.lanes import (
     any_lane,
     as_float,
     as_signed,
-    as_unsigned,
     convert,
     copysign,
     element,
     exponent,
     full,
+    greatest,
     inline,
     kernel,
     load,
@@ -40,7 +40,8 @@ from lab.formats.rounding import Grid
 
 _NONE = -2000  # the exponent of zero, which no product recovers from
 _SPECIAL = 4000  # that of infinity and NaN, which stands out even beside _NONE
-_HIGHEST_QUICK = 90  # leaves float32 room for carries and for `round_nearest`
+_HIGHEST_QUICK = 80  # leaves float32 room for a piece's carries and for `round_nearest`
+_STRIDE = 4  # terms that `_quick_step` takes at a time
 
 
 class Unit(NamedTuple):
@@ -87,19 +88,12 @@ def _pack(into: Packed, row: int, values: Lanes, sizes: Lanes, least: int) -> No
 
 
 @inline
-def _largest_product_exponent(block: Block) -> Lanes:
-    a, b = block.a.exponents, block.b.exponents
-    top = full(np.int16, _NONE)
-    for k in range(block.start, block.stop):
-        top = max(top, element(a, (block.row, k)) + load(b, (k, 0)))
-    return top
-
-
-@inline
-def _exact_step(c: Lanes, top: Lanes, block: Block, unit: Unit, grid: Grid) -> Lanes:
+def _exact_step(c: Lanes, block: Block, unit: Unit, grid: Grid) -> Lanes:
     # Infinities and NaNs need no care: float64 carries them through, and nothing else overflows.
     a, b = block.a.values, block.b.values
-    top = max(top, _exponents(c, unit.sum_min_exponent))
+    top = _exponents(c, unit.sum_min_exponent)
+    for k in range(block.start, block.stop):
+        top = max(top, element(block.a.exponents, (block.row, k)) + load(block.b.exponents, (k, 0)))
     shift = convert(unit.alignment_bits - min(max(top, unit.floor), 600), np.int64) << 52
     scale = as_float((1023 << 52) + shift)
     total = trunc(convert(c, np.float64) * scale)
@@ -113,39 +107,56 @@ def _exact_step(c: Lanes, top: Lanes, block: Block, unit: Unit, grid: Grid) -> L
 
 
 @inline
-def _quick_alignment(c: Lanes, top: Lanes, unit: Unit) -> tuple[Lanes, bool]:
-    """The bits of 2^(the largest exponent) as a float32, and whether float32 can work there."""
-    lowest = unit.alignment_bits - 125  # so that a product that underflows is cut to zero anyway
-    power = convert(min(max(top, max(unit.floor, lowest)), 128) + 127, np.int32) << 23
-    if unit.sum_min_exponent > lowest:
-        power = where(c == 0, power, max(power, (unit.sum_min_exponent + 127) << 23))
-    power = max(power, as_signed(binade(c)))
-    first, last = (lowest + 128) << 23, (_HIGHEST_QUICK + 127) << 23
-    outside = as_unsigned(power - first) > last - first
-    if not any_lane(outside):
-        return power, True
-    has_terms = (top > _NONE // 2) | (as_signed(magnitude(c)) > 0)
-    return power, not any_lane(outside & has_terms)
+def _exponent_range(b: Packed, count: int) -> tuple[float, float]:
+    """The least and the greatest exponent in the first rows, apart from those of zeros."""
+    low, high = full(np.int16, _SPECIAL), full(np.int16, _NONE)
+    for k in range(count):
+        exponents = load(b.exponents, (k, 0))
+        low, high = min(low, where(exponents == _NONE, low, exponents)), max(high, exponents)
+    return -greatest(convert(0 - low, np.float32)), greatest(convert(high, np.float32))
 
 
 @inline
-def _quick_step(c: Lanes, top: Lanes, block: Block, unit: Unit, grid: Grid) -> tuple[Lanes, bool]:
-    power, in_range = _quick_alignment(c, top, unit)
-    if not in_range:
-        return c, False
+def _is_tame(c: Lanes, of_a: Lanes, of_b: tuple[float, float], unit: Unit) -> bool:
+    """Whether a row's sums stay where float32 can align them, given its factors' exponents."""
+    # Cancellation can leave one last bit of a product, and the next block aligns to that.
+    lowest, of_c = 2 * unit.alignment_bits - 123, _exponents(c, -127)
+    large = max(of_c, of_a + of_b[1]) > _HIGHEST_QUICK
+    small_c = (of_c > _NONE) & (of_c < lowest)
+    return not any_lane(large | small_c | (of_a > _NONE) & (of_a + of_b[0] < lowest))
+
+
+@inline
+def _quick_alignment(c: Lanes, block: Block, unit: Unit) -> Lanes:
+    """The bits of 2^(the largest exponent) as a float32."""
+    a, b, lowest = block.a.exponents, block.b.exponents, unit.alignment_bits - 125
+    top = full(np.int16, max(unit.floor, lowest))
+    for first in range(block.start, block.stop, _STRIDE):
+        for k in range(_STRIDE):
+            top = max(top, element(a, (block.row, first + k)) + load(b, (first + k, 0)))
+    power = convert(top + 127, np.int32) << 23
+    if unit.sum_min_exponent > lowest:
+        power = where(c == 0, power, max(power, (unit.sum_min_exponent + 127) << 23))
+    return max(power, as_signed(binade(c)))
+
+
+@inline
+def _quick_step(c: Lanes, block: Block, unit: Unit, grid: Grid) -> tuple[Lanes, bool]:
     a, b = block.a.values, block.b.values
-    step = power - (unit.alignment_bits << 23)
+    step = _quick_alignment(c, block, unit) - (unit.alignment_bits << 23)
     scale = as_float((254 << 23) - step)  # 1 / step
     may_wrap = (4 * unit.terms + 2) << unit.alignment_bits >= 1 << 31
-    total, first = convert(c * scale, np.int32), block.start
-    while first < block.stop:
+    total, start = convert(c * scale, np.int32), block.start
+    while start < block.stop:
         # The sum of so many products fits 32 bits, so a wrap of the total shows in the signs.
-        before, stop = total, min(first + (1 << (29 - unit.alignment_bits)), block.stop)
-        for k in range(first, stop):
-            total += convert(element(a, (block.row, k)) * load(b, (k, 0)) * scale, np.int32)
+        before, stop = total, min(start + (1 << (29 - unit.alignment_bits)), block.stop)
+        for first in range(start, stop, _STRIDE):
+            for k in range(_STRIDE):
+                product = element(a, (block.row, first + k)) * load(b, (first + k, 0))
+                total += convert(product * scale, np.int32)
         if may_wrap and any_lane(_wrapped(before, total)):
             return c, False
-        first = stop
+        start = stop
     return _quick_rounding(total, as_float(step), unit, grid)
 
 
@@ -169,13 +180,13 @@ def _quick_rounding(total: Lanes, step: Lanes, unit: Unit, grid: Grid) -> tuple[
 
 
 @inline
-def _step(c: Lanes, block: Block, unit: Unit, grid: Grid) -> Lanes:
-    top = _largest_product_exponent(block)
-    if unit.quick:
-        d, done = _quick_step(c, top, block, unit, grid)
+def _step(c: Lanes, block: Block, unit: Unit, grid: Grid, is_tame: bool) -> tuple[Lanes, bool]:
+    """The new sum, and whether the row is still known to be tame."""
+    if is_tame:
+        d, done = _quick_step(c, block, unit, grid)
         if done:
-            return d
-    return _exact_step(c, top, block, unit, grid)
+            return d, True
+    return _exact_step(c, block, unit, grid), False
 
 
 @kernel
@@ -194,7 +205,7 @@ def sum_blocks(
     fields, least, span = read_grid(grid), unit.operand_min_exponent, WIDTH - WIDTH % unit.terms
     left = Packed(square(np.float32), square(np.int16))
     right = Packed(square(np.float32), square(np.int16))
-    sums = square(np.float32)
+    sums, tame = square(np.float32), square(np.int16)
     for tile in range(*tiles):
         batch, row, height, column, width = locate(tile, out)
         for i in range(height):
@@ -207,10 +218,15 @@ def sum_blocks(
             for k in range(count + -count % unit.terms):
                 at, some = (batch, first + k, column), width if k < count else 0
                 _pack(right, k, load_some(b, at, some), load_some(b_sizes, at, some), least)
+            of_b = _exponent_range(right, count)
+            for i in range(height):
+                of_a = load(left.exponents, (i, 0))
+                tame[0, i] = unit.quick and _is_tame(load(sums, (i, 0)), of_a, of_b, unit)
             # Rows go innermost: a step waits for the last one of its own row, but for no other.
             for start in range(0, count, unit.terms):
                 for i in range(height):
                     block = Block(left, right, i, start, start + unit.terms)
-                    store(sums, (i, 0), _step(load(sums, (i, 0)), block, unit, fields))
+                    d, tame[0, i] = _step(load(sums, (i, 0)), block, unit, fields, tame[0, i] > 0)
+                    store(sums, (i, 0), d)
         for i in range(height):
             store_some(out, (batch, row + i, column), width, load(sums, (i, 0)))
