@@ -1,6 +1,6 @@
 """Each format is written by its own library and read by ours."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 
 import ml_dtypes
 import numpy as np
@@ -69,6 +69,29 @@ def test_a_nested_checkpoint_gets_dotted_names_and_loses_its_plain_values(tmp_pa
     found = read_tensors(tmp_path / "a.pt")
     assert list(found) == ["model.w", "moments.0", "moments.1.7"]
     assert found["model.w"].tolist() == found["moments.1.7"].tolist() == VALUES.T.tolist()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_checkpoint_may_hold_all_that_training_leaves_in_one(tmp_path):
+    values = torch.tensor(VALUES).float()
+    tagged = values.clone()
+    tagged.note = "an attribute"
+    same = {
+        "tagged": tagged,
+        "quantised": torch.quantize_per_tensor(values, 0.25, 3, torch.qint8),
+        "per_channel": torch.quantize_per_channel(
+            values, torch.tensor([0.5, 0.25]), torch.tensor([0, 1]), 0, torch.qint8
+        ),
+        "rows": values.to_sparse_csr(),
+        "view": torch.cat([values, values])[2:],
+    }
+    plain = [b"bytes", {1}, 1j, Counter("aa"), values.shape, values.device, values.dtype]
+    more = {"plain": plain, "net": torch.nn.BatchNorm1d(2).state_dict()}
+    torch.save(same | more | {"wide": values.abs().to(torch.uint16)}, tmp_path / "a.pt")
+    found = read_tensors(tmp_path / "a.pt")
+    assert [name for name in same if found[name].tolist() != VALUES.tolist()] == []
+    assert found["net.running_var"].tolist() == [1, 1]
+    assert found["wide"].tolist() == [[0, 1, 3], [0, 0, 6]]
 
 
 @pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn])
