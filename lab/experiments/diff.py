@@ -17,6 +17,7 @@ from lab.progress import SILENT, Progress
 from lab.requests import Arithmetic, Diff, get_arithmetic
 from lab.results import Cause, Outcome, Result, Tolerance, Verdict
 from lab.results.maps import CELLS
+from lab.results.outcome import all_of
 from lab.verdict import allowance
 from lab.verdict.dumps import Judged, Pair, Standard, stored_format
 
@@ -62,7 +63,7 @@ def diff(
 def run(request: Diff, progress: Progress = SILENT) -> Result:
     """Compare the request's files, or else its example."""
     actual, expected = request.actual, request.expected
-    if actual and expected:
+    if actual is not None and expected is not None:
         outcome, notes = _compare(actual, expected, request, progress), []
     else:
         outcome = _compare(*example_dumps(request.example), request, progress)
@@ -119,6 +120,12 @@ class _Side:
 
 def _pair(left: _Side, right: _Side, name: str, partner: str, notes: list[str]) -> Pair:
     actual, expected = left.tensors[name], right.tensors[partner]
+    ours, theirs = left.contents.headers.get(name, []), right.contents.headers.get(partner, [])
+    if ours != theirs and sorted(ours) == sorted(theirs):
+        raise LabError(
+            f"The columns are in another order: {listed(ours)} against {listed(theirs)}. They are "
+            "compared by position, so save both files in one order."
+        )
     if actual.shape != expected.shape:
         if doubt := left.contents.doubts.get(name) or right.contents.doubts.get(partner):
             raise LabError(f"The shapes {actual.shape} and {expected.shape} differ. {doubt}")
@@ -199,9 +206,8 @@ def _outcome(label: str, judged: list[Judged], pairing: Pairing, request: Diff) 
 
 
 def _agreement(judged: list[Judged]) -> str:
-    subject = (
-        f"{judged[0].tensor.name} is" if len(judged) == 1 else f"all {len(judged)} tensors are"
-    )
+    count = len(judged)
+    subject = f"{judged[0].tensor.name} is" if count == 1 else f"{all_of(count)} tensors are"
     rules = " and ".join(dict.fromkeys(each.rule for each in judged))
     largest = max(each.tensor.metrics.max_error for each in judged if each.tensor.metrics)
     error = f"the largest error is {largest:.2g}" if largest else "every value is equal"

@@ -51,6 +51,7 @@ class Contents:
     notes: list[str] = field(default_factory=list)
     text: set[str] = field(default_factory=set)  # those that came with no dtype and no true shape
     doubts: dict[str, str] = field(default_factory=dict)  # another shape that one could have had
+    headers: dict[str, list[str]] = field(default_factory=dict)  # the line above one in text
 
     def add(self, name: str, tensor: Array) -> None:
         """Add a tensor under a name that no other has."""

@@ -1,7 +1,11 @@
 """Every limit on the size of an input. Each is checked before memory or time is spent."""
 
 import os
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from lab.errors import LabError, LimitError
 
@@ -35,7 +39,7 @@ class Limit:
             )
 
 
-ELEMENTS = Limit("LAB_MAX_ELEMENTS", 50_000_000, "elements")
+ELEMENTS = Limit("LAB_MAX_ELEMENTS", 60_000_000, "elements")
 """In a tensor that the lab computes, of which it holds many float64 copies."""
 
 FILE_ELEMENTS = Limit("LAB_MAX_FILE_ELEMENTS", 1_000_000_000, "elements")
@@ -50,6 +54,35 @@ NODES = Limit("LAB_MAX_NODES", 100_000, "nodes")
 STEPS = Limit("LAB_MAX_STEPS", 100_000, "steps")
 CELLS = Limit("LAB_MAX_CELLS", 100_000, "cells")
 
-ALL = (ELEMENTS, FILE_ELEMENTS, UNPACKED_BYTES, TEXT_BYTES, TENSORS, NODES, STEPS, CELLS)
+CACHE = Limit("LAB_MAX_CACHE_BYTES", 2_000_000_000, "bytes")
+"""Of sweeps' cells in the user's cache. Nothing is refused: the oldest make room."""
+
+ALL = (ELEMENTS, FILE_ELEMENTS, UNPACKED_BYTES, TEXT_BYTES, TENSORS, NODES, STEPS, CELLS, CACHE)
 
 check_elements = ELEMENTS.check
+
+_BYTES_PER_ELEMENT = 128  # the reference, its noisy runs and the budget, all in float64
+_CONTAINER_LIMITS = ("memory.max", "memory/memory.limit_in_bytes")
+
+
+def check_comparison(sizes: Mapping[str, int]) -> None:
+    """Refuse to judge tensors of these sizes if one is too large, or all would fill the memory."""
+    for what, count in sizes.items():
+        check_elements(count, what)
+    if sizes:
+        memory = Limit("LAB_MAX_MEMORY_BYTES", _memory(), "bytes of working data, by estimate")
+        memory.check(_BYTES_PER_ELEMENT * sum(sizes.values()), max(sizes, key=sizes.__getitem__))
+
+
+def _memory() -> int:
+    """The least of what the machine, the container and the process may hold."""
+    ceilings = [sys.maxsize]
+    if sys.platform != "win32":
+        import resource
+
+        ceilings.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+        ceilings.append(resource.getrlimit(resource.RLIMIT_AS)[0])
+        for name in _CONTAINER_LIMITS:
+            with suppress(OSError, ValueError):
+                ceilings.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(ceiling for ceiling in ceilings if ceiling > 0)

@@ -13,10 +13,9 @@ from lab.files.binary import read_onnx_tensor, read_raw, read_safetensors
 from lab.files.checkpoints import LEGACY_MAGIC, read_checkpoint
 from lab.files.layout import UNNAMED, Array, Contents, Hints, listed
 from lab.files.npy import read_numpy
+from lab.files.paths import AnyPath, as_path
 from lab.files.tables import NoNumbersError
 from lab.files.text import read_text
-
-AnyPath = str | os.PathLike[str]
 
 _NO_HINTS = Hints()
 _SHARD = re.compile(r".*-\d+-of-\d+")
@@ -51,7 +50,7 @@ def read_tensors(path: AnyPath, hints: Hints = _NO_HINTS) -> dict[str, Array]:
 
 def read_contents(path: AnyPath, hints: Hints = _NO_HINTS) -> Contents:
     """`read_tensors`, with notes on what was left out or assumed."""
-    source, contents = Path(path).expanduser(), Contents()
+    source, contents = as_path(path), Contents()
     if os.path.isdir(source):  # noqa: PTH112 (unlike Path.is_dir, it never raises)
         _add_folder(contents, source, hints)
     else:
@@ -64,9 +63,9 @@ def read_contents(path: AnyPath, hints: Hints = _NO_HINTS) -> Contents:
 @contextmanager
 def reading(path: AnyPath) -> Iterator[Path]:
     """Gives the path of a regular file, and puts its name on whatever goes wrong in the block."""
-    source = Path(path).expanduser()
+    source = as_path(path)
     try:
-        if "\0" in str(source) or not source.exists():
+        if not source.exists():
             raise LabError("There is no such file. Check the path.")
         if not source.is_file():
             raise LabError("It is not a regular file. Give the path of one.")
@@ -92,6 +91,7 @@ def _add_file(contents: Contents, path: Path, hints: Hints, stem: str, prefix: s
             contents.add(names[name], tensor)
     contents.notes += [f"{path.name}: {note}" for note in found.notes]
     contents.text |= {names[name] for name in found.text}
+    contents.headers |= {names[name]: cells for name, cells in found.headers.items()}
     contents.doubts |= {names[name]: f"{path.name}: {text}" for name, text in found.doubts.items()}
 
 

@@ -3,13 +3,13 @@
 import json
 import re
 import tomllib
-from pathlib import Path
 from typing import Any
 
 from lab.errors import LabError
 from lab.files.encoding import decode_text
 from lab.files.limits import TEXT_BYTES
-from lab.files.reading import AnyPath, reading
+from lab.files.paths import AnyPath, as_path
+from lab.files.reading import reading
 from lab.requests import Request
 
 _SLIPS = {
@@ -30,7 +30,7 @@ def read_request(path: AnyPath) -> Request:
     with reading(path) as source:
         TEXT_BYTES.check(source.stat().st_size, "It")
         request = parse_request(source.read_bytes())
-    return request.with_files(lambda name: str(source.parent / Path(name).expanduser()))
+    return request.with_files(lambda name: str(source.parent / as_path(name)))
 
 
 def parse_request(data: bytes) -> Request:

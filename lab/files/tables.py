@@ -34,6 +34,7 @@ class TextTable:
 
     rows: list[Row]
     delimiter: str  # a space stands for any run of blanks
+    header: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     doubt: str = ""  # another way to read it, which would give another shape
 
@@ -49,8 +50,8 @@ def find_table(text: str, decimal: str) -> TextTable:
     delimiter, doubt = (declared[1], "") if declared else _delimiter([*lines.values()], decimal)
     table = TextTable([Row(n, _split(n, line, delimiter)) for n, line in lines.items()], delimiter)
     table.doubt = doubt
-    header = _drop_headings(table)
-    _drop_labels(table, header)
+    table.header = _drop_headings(table)
+    _drop_labels(table)
     _drop_remarks(table)
     _check_cells(table.rows)
     return table
@@ -148,9 +149,9 @@ def _is_numbered_header(table: TextTable, first: int) -> bool:
     return False
 
 
-def _drop_labels(table: TextTable, header: list[str]) -> None:
+def _drop_labels(table: TextTable) -> None:
     """Drop empty columns on the left, and a first column that names or counts the rows."""
-    rows = table.rows
+    rows, header = table.rows, table.header
     margin = min(next((i for i, c in enumerate(row.cells) if c), len(row.cells)) for row in rows)
     if all(len(row.cells) > margin + 1 for row in rows):
         column = [row.cells[margin] for row in rows]

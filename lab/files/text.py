@@ -26,7 +26,7 @@ def read_text(path: Path, hints: Hints) -> Contents:
     else:
         table = find_table(text, hints.decimal)
         values = _read_table(table, hints).squeeze()
-        contents.notes = table.notes
+        contents.notes, contents.headers[UNNAMED] = table.notes, table.header
         if table.doubt:
             contents.doubts[UNNAMED] = table.doubt
     if hints.shape is not None:

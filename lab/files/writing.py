@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import BinaryIO
 
 from lab.errors import LabError
+from lab.files.paths import AnyPath, as_path
 
 
 @contextmanager
-def atomic_file(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+def atomic_file(path: AnyPath) -> Iterator[BinaryIO]:
     """A file to write, which takes the place of `path` only if the block ends well."""
-    target = Path(path).expanduser()
+    target = as_path(path)
     try:
         if target.exists() and not target.is_file():
             # A pipe or /dev/stdout is written to, never replaced. A folder fails here.
@@ -30,7 +31,7 @@ def atomic_file(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         ) from error
 
 
-def atomic_write(path: str | os.PathLike[str], data: bytes) -> None:
+def atomic_write(path: AnyPath, data: bytes) -> None:
     """Replace the file's content with `data`, wholly or not at all."""
     with atomic_file(path) as file:
         file.write(data)

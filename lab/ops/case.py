@@ -116,8 +116,7 @@ def make_case(request: Comparison, source: Source | None = None) -> Case:
     if source is not None:
         given = {name: _as_tensor(values) for name, values in source.tensors.items()}
         request = _adopt(op, request, source.settings, given)
-    for what, count in request.tensor_sizes().items():
-        limits.check_elements(count, what)
+    limits.check_comparison(request.tensor_sizes())
     inputs = Inputs(request, given)
     with torch.no_grad():
         op.inputs(request, inputs)

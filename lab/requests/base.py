@@ -6,7 +6,7 @@ import difflib
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from lab.errors import LabError
 
@@ -85,6 +85,14 @@ class Request(Settings):
     def to_dict(self) -> dict[str, Any]:
         """Every field, as values that JSON can hold."""
         return {"kind": self.kind, **self.model_dump(mode="json")}
+
+    @model_validator(mode="after")
+    def _has_no_empty_path(self) -> Self:
+        """An unset shell variable must not turn a check into one of the built-in example."""
+        for name in self.file_fields():
+            if getattr(self, name) == "":
+                raise ValueError(f"{name}: the path is empty. Give the name of a file.")
+        return self
 
     def with_files(self, change: Callable[[str], str]) -> Self:
         """A copy in which `change` has been applied to every path that the request names."""

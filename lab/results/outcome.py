@@ -69,7 +69,7 @@ def overall_answer(outcomes: Sequence[Outcome]) -> str:
     elif len(outcomes) == 1:
         body = first.reason
     elif verdict is Verdict.ROUNDING and len(counted) > 1:
-        body = f"all {len(counted)} candidates agree with the reference; in {first.label}, "
+        body = f"{all_of(len(counted))} candidates agree with the reference; in {first.label}, "
         body += first.reason
     else:
         others = f" (and {len(deciding) - 1} more)" if len(deciding) > 1 else ""
@@ -81,6 +81,11 @@ def overall_answer(outcomes: Sequence[Outcome]) -> str:
     if absent := len(outcomes) - len(counted):
         body += f" ({absent} of {len(outcomes)} candidates cannot run here)"
     return f"{verdict.capitalize()}: {body.rstrip('.')}."
+
+
+def all_of(count: int) -> str:
+    """What stands before a plural noun that takes in every one."""
+    return "both" if count == 2 else f"all {count:,}"
 
 
 def _hidden(outcome: Outcome) -> float:

@@ -16,7 +16,8 @@ from lab.errors import LabError
 from lab.files import Hints, atomic_write, limits
 from lab.files.archives import ZIP_MAGIC, open_archive
 from lab.files.npy import read_member
-from lab.files.reading import AnyPath, reading
+from lab.files.paths import AnyPath
+from lab.files.reading import reading
 from lab.results.plain import spell
 from lab.results.record import Record
 from lab.results.result import Result

@@ -8,7 +8,7 @@ import numpy as np
 from lab.errors import LabError
 from lab.formats import FORMATS, Format, format_of
 from lab.requests import Arithmetic
-from lab.results import Cause, Metrics, TensorDiff, Tolerance, Verdict
+from lab.results import Cause, Element, Metrics, TensorDiff, Tolerance, Verdict
 from lab.results.metrics import compare_tensors
 from lab.verdict import allowance as rule
 from lab.verdict.allowance import Allowance
@@ -104,11 +104,13 @@ class Standard:
     ) -> tuple[Verdict, str]:
         name, size = self._name(allowance), pair.actual.size
         if (outside := tensor.outside_tolerance) and (worst := metrics.worst):
-            digits = 17 if f"{worst.actual:.5g}" == f"{worst.expected:.5g}" else 5
+            values, place = _values(pair, worst), list(worst.index)
+            if size == 1:
+                return Verdict.MISMATCH, f"{pair.name} is beyond {name} ({values})"
+            verb, which = ("is", "") if outside == 1 else ("are", " the worst")
             return Verdict.MISMATCH, (
-                f"{outside:,} of {size:,} elements of {pair.name} are beyond {name}, the worst "
-                f"at {list(worst.index)} ({worst.actual:.{digits}g} for "
-                f"{worst.expected:.{digits}g})"
+                f"{outside:,} of {size:,} elements of {pair.name} {verb} beyond {name},{which} "
+                f"at {place} ({values})"
             )
         if size and metrics.nans == size:
             return Verdict.INCONCLUSIVE, f"{pair.name} holds nothing but NaN on both sides"
@@ -126,6 +128,14 @@ class Standard:
                     "rtol and atol"
                 )
         return Verdict.ROUNDING, f"{pair.name} is within {name}"
+
+
+def _values(pair: Pair, worst: Element) -> str:
+    """Both values, with enough digits to tell them apart."""
+    if not pair.formats:  # float64 would blur large integers
+        return f"{pair.actual[worst.index]} for {pair.expected[worst.index]}"
+    digits = 17 if f"{worst.actual:.5g}" == f"{worst.expected:.5g}" else 5
+    return f"{worst.actual:.{digits}g} for {worst.expected:.{digits}g}"
 
 
 def _other_shape(pair: Pair, tensor: TensorDiff, name: str, limit: Tolerance) -> Judged:

@@ -174,3 +174,34 @@ def test_a_failing_diff_holds_under_half_a_tensor():
 def test_each_example_shows_what_it_promises(example, causes):
     result = lab.run({"kind": "diff", "example": example})
     assert (result.verdict, names(result)) == ("mismatch" if causes else "rounding", causes)
+
+
+def test_the_same_columns_in_another_order_are_not_compared_by_position(tmp_path):
+    (tmp_path / "a.csv").write_text("x,y\n1.5,2.5\n3.5,4.5\n")
+    (tmp_path / "b.csv").write_text("y;x\n2,5;1,5\n4,5;3,5\n")
+    with pytest.raises(lab.LabError, match="another order: x, y against y, x"):
+        lab.diff(tmp_path / "a.csv", tmp_path / "b.csv")
+
+
+@pytest.mark.parametrize(("names", "words"), [("ab", "both tensors"), ("abc", "all 3 tensors")])
+def test_the_sentence_counts_as_people_do(names, words):
+    tensors = dict.fromkeys(names, np.ones(2))
+    assert words in lab.diff(tensors, tensors).summary()
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "words"),
+    [
+        (1.0, 1.5, "the tensor is beyond the default rule for fp64 (1 for 1.5)"),
+        ([0, 2**62 + 1], [0, 2**62], f"equal, at [1] ({2**62 + 1} for {2**62})"),
+    ],
+)
+def test_a_lone_wrong_element_is_quoted_in_full(actual, expected, words):
+    assert words in lab.diff(actual, expected).summary()
+
+
+@pytest.mark.parametrize("path", ["", "a\0.npy", "~no such user/a.npy"])
+def test_a_path_that_names_nothing_is_refused_and_not_replaced_by_the_example(path):
+    for call in (lab.load, lab.run, lambda p: lab.diff(p, p), lab.diff(1.0, 1.0).save):
+        with pytest.raises(lab.LabError):
+            call(path)

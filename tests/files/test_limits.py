@@ -1,9 +1,11 @@
 """Files that promise too much, or would have something run or read, are refused unread."""
 
+import codecs
 import io
 import json
 import tracemalloc
 import zipfile
+from collections import OrderedDict
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +16,7 @@ import torch
 import lab
 from lab.errors import LabError, LimitError
 from lab.files import limits, read_tensors
+from lab.requests import ConvBnFold
 
 
 def npy_header(shape):
@@ -71,6 +74,36 @@ class Calls:
         return self.call
 
 
+def calling(*call):
+    return lambda path: torch.save(Calls(*call), path)
+
+
+def doubling_bytes(path):
+    value = b"x"
+    for _ in range(40):
+        value = Calls(codecs.encode, (value, "hex"))
+    torch.save(value, path)
+
+
+def copying_a_list(path):
+    numbers = list(range(10_000))
+    torch.save([Calls(set, (numbers,)) for _ in range(1000)], path)
+
+
+def legacy(old, new):
+    def write(path):
+        torch.save(torch.ones(777), path, _use_new_zipfile_serialization=False)
+        head, found, tail = path.read_bytes().partition(old)
+        assert found
+        path.write_bytes(head + new + tail)
+
+    return write
+
+
+WIDE = torch.ones(1, dtype=torch.int8).expand(9 * 10**8)
+CONVERT = torch._utils._rebuild_device_tensor_from_cpu_tensor
+SMALL_COUNT, HUGE_COUNT = b"M\x09\x03", b"J\x00\x00\x00\x10"  # 777 and 2**28, as pickled
+
 OVERSIZED = [
     ("a.npy", lying_npy, "header is wrong"),
     ("a.npz", npz_of_gigabytes, "LAB_MAX_UNPACKED_BYTES"),
@@ -80,7 +113,16 @@ OVERSIZED = [
     ("a.pb", lying_pb, "LAB_MAX_FILE_ELEMENTS"),
     ("a.pt", lambda path: torch.save(torch.ones(1).expand(10**6, 10**6), path), "FILE_ELEMENTS"),
     ("a.pt", lambda path: torch.save([torch.ones(1).expand(10**8)] * 20, path), "UNPACKED_BYTES"),
-    ("a.pt", lambda path: torch.save(Calls(bytearray, (10**9,)), path), "bytearray"),
+    ("a.pt", calling(bytearray, (10**9,)), "bytearray"),
+    ("a.pt", calling(set, (WIDE,)), "not iterable"),
+    ("a.pt", calling(OrderedDict, (), WIDE), "not iterable"),
+    ("a.pt", calling(CONVERT, (WIDE, torch.float64, "cpu", False)), "UNPACKED_BYTES"),
+    ("a.pt", calling(torch.FloatTensor, (10**9,)), "damaged"),
+    ("a.pt", doubling_bytes, "codec"),
+    ("a.pt", copying_a_list, "LAB_MAX_TENSORS"),
+    ("a.pt", legacy(SMALL_COUNT, HUGE_COUNT), "less data than it promises"),
+    ("a.pt", legacy(SMALL_COUNT + b"\x85", HUGE_COUNT + b"\x85"), "reaches past its data"),
+    ("a.pt", legacy(b"\x80\x02]", b"\x80\x02]."), "has no data"),
     ("a.pt", repeating_lists, "LAB_MAX_TENSORS"),
     ("a.pt", holding_itself, "nested"),
 ]
@@ -132,6 +174,21 @@ def test_a_limit_can_be_lowered_and_raised(monkeypatch):
     monkeypatch.setenv("LAB_MAX_FILE_ELEMENTS", "lots")
     with pytest.raises(LabError, match="Set it to a number"):
         lab.diff(np.ones(11), np.ones(11))
+
+
+def test_a_comparison_that_would_fill_the_memory_is_refused_by_its_setting(monkeypatch):
+    monkeypatch.setattr("resource.getrlimit", lambda _: (4 * 10**9, -1))
+    with pytest.raises(LimitError, match=r"^shape: .* is 4,000,000,000.*LAB_MAX_MEMORY_BYTES"):
+        lab.run({"kind": "smooth_l1", "shape": [3000, 3000]})
+
+
+def test_the_largest_resnet_layer_at_batch_32_fits_a_machine_of_16_gb(monkeypatch):
+    monkeypatch.setenv("LAB_MAX_MEMORY_BYTES", "16e9")
+    stem = {"in_channels": 3, "out_channels": 64, "kernel": 7, "stride": 2}
+    request = ConvBnFold(batch=32, height=224, width=224, **stem)
+    limits.check_comparison(request.tensor_sizes())
+    with pytest.raises(LimitError, match="LAB_MAX_ELEMENTS"):
+        limits.check_comparison(request.replace(batch=64).tensor_sizes())
 
 
 def test_the_manual_states_every_limit():
