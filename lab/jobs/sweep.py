@@ -9,7 +9,7 @@ from itertools import islice
 from lab import experiments
 from lab.errors import LabError
 from lab.files import limits
-from lab.files.reading import AnyPath
+from lab.files.paths import AnyPath
 from lab.jobs.sweep_cells import FAILED, Store, Summary, key_of
 from lab.jobs.sweep_pools import Pool, local_pool, ray_pool
 from lab.jobs.sweep_result import sweep_result
@@ -48,7 +48,9 @@ def open_cell(
     """One cell's full result: from the disk if it is there, else run now."""
     request = sweep.cell(number)
     store, key = Store(folder), key_of(request)
-    return saved.load(store.path(key)) if store.recall(key) else experiments.run(request, progress)
+    if store.recall(key) and store.path(key).is_file():
+        return saved.load(store.path(key))
+    return experiments.run(request, progress)
 
 
 class _Driver:

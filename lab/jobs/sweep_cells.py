@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import lab
 from lab import experiments
 from lab.errors import LabError
-from lab.files import atomic_write
-from lab.files.reading import AnyPath
+from lab.files import atomic_write, limits
+from lab.files.paths import AnyPath, as_path
 from lab.progress import SILENT, Progress
 from lab.requests import Request
 from lab.results import Metrics, Result, Verdict, saved
@@ -22,6 +22,7 @@ from lab.results.environment import environment
 
 FAILED, UNAVAILABLE = "failed", "unavailable"
 _KEPT_SECONDS = 7 * 24 * 3600
+_SLACK = 0.1  # the share of the cache that may fill between two trimmings
 
 
 class Summary(NamedTuple):
@@ -70,13 +71,14 @@ class Store:
     """Finished cells, each a saved run beside its summary, named by all that decides its numbers.
 
     So a sweep that is widened reuses its cells, and one whose inputs or code changed does not.
-    With no folder they go to the user's cache, and last a week.
+    With no folder they go to the user's cache, and last a week or until it is full.
     """
 
     def __init__(self, folder: AnyPath | None = None) -> None:
         cache_home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
         self.is_cache = folder is None
-        self.folder = Path(folder or cache_home / "numerics-lab" / "cells").expanduser()
+        self.folder = as_path(folder or cache_home / "numerics-lab" / "cells")
+        self._added = 0  # bytes since the cache was last trimmed
 
     def prepare(self) -> None:
         """Make the folder, and clear the cache of what is old."""
@@ -86,19 +88,16 @@ class Store:
             raise LabError(
                 f"Cannot keep cells in {self.folder}: {error.strerror}. Choose another folder."
             ) from None
-        for path in self.folder.iterdir() if self.is_cache else ():
-            with suppress(OSError):
-                if path.stat().st_mtime < time.time() - _KEPT_SECONDS:
-                    path.unlink()
+        self._trim()
 
     def path(self, key: str) -> Path:
         """Where a cell's saved run is."""
         return self.folder / (key + saved.SUFFIX)
 
     def recall(self, key: str) -> Summary | None:
-        """The summary of a cell that was finished, and is whole."""
+        """The summary of a cell that was finished. Only the cache may have lost its saved run."""
         with suppress(OSError, ValueError, TypeError):
-            if self.path(key).is_file():
+            if self.is_cache or self.path(key).is_file():
                 return Summary(**json.loads(self.path(key).with_suffix(".json").read_bytes()))
         return None
 
@@ -110,12 +109,30 @@ class Store:
             atomic_write(
                 self.path(key).with_suffix(".json"), json.dumps(summary._asdict()).encode()
             )
+        self._added += len(finished.saved_run)
+        if self._added > _SLACK * limits.CACHE.value:
+            self._trim()
         return summary
+
+    def _trim(self) -> None:
+        """Summaries are small and are what a sweep resumes from, so they are the last to go."""
+        self._added, files = 0, []
+        for path in self.folder.iterdir() if self.is_cache else ():
+            with suppress(OSError):  # another sweep may be trimming too
+                facts = path.stat()
+                files.append((path.suffix != saved.SUFFIX, facts.st_mtime, facts.st_size, path))
+        room, expiry = (1 - _SLACK) * limits.CACHE.value, time.time() - _KEPT_SECONDS
+        for _, written, size, path in sorted(files, reverse=True):
+            room -= size
+            is_draft = path.name.startswith(".")
+            if written < expiry or (room < 0 and not is_draft):
+                with suppress(OSError):
+                    path.unlink()
 
 
 def key_of(request: Request) -> str:
     """A name that changes with the request, with its files, and with the code that runs it."""
-    stamped = request.with_files(lambda name: _stamp(Path(name).expanduser(), "**/*"))
+    stamped = request.with_files(lambda name: _stamp(as_path(name), "**/*"))
     facts = json.dumps([stamped.to_dict(), _code_stamp()])
     return hashlib.sha256(facts.encode()).hexdigest()[:24]
 

@@ -8,13 +8,13 @@ import os
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from queue import LifoQueue
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from lab.errors import LabError, UnavailableError, first_line
 from lab.files import limits
+from lab.files.paths import as_path
 from lab.jobs.sweep_cells import Finished, run_cell
 from lab.jobs.worker import Worker, WorkerError
 from lab.progress import Cancelled, Progress
@@ -60,7 +60,9 @@ def ray_pool(address: str, workers: int | None) -> Iterator[Pool]:
         task = ray.remote(num_cpus=1, max_retries=0, runtime_env={"env_vars": variables})(_attempt)
 
         def run(request: Request, progress: Progress) -> Finished:
-            pending = task.remote(request.with_files(lambda p: str(Path(p).absolute())).to_dict())
+            pending = task.remote(
+                request.with_files(lambda p: str(as_path(p).absolute())).to_dict()
+            )
             try:
                 while not ray.wait([pending], timeout=0.2)[0]:
                     progress(0.0, "Running")

@@ -17,6 +17,7 @@ from lab.report.text import number
 from lab.requests import Arithmetic, Sweep, get_arithmetic
 from lab.results import Curves, Grid, Result, Series, Table, Verdict
 from lab.results.exhibits import Cell
+from lab.results.outcome import all_of
 
 Summaries = Sequence[Summary | None]
 
@@ -98,7 +99,7 @@ def _answer(sweep: Sweep, summaries: Summaries, verdict: Verdict) -> str:
         f"{counts[status]:,} {word}" for status, word in words.items() if counts[status]
     )
     if not faults:
-        every = "its one cell is" if done == 1 else f"all {done:,} cells are"
+        every = "its one cell is" if done == 1 else f"{all_of(done)} cells are"
         return f"{verdict.capitalize()}: {so_far}{every} within rounding"
     status = next(status for status in words if counts[status])
     first = next(n for n, summary in enumerate(summaries) if summary and summary.status == status)

@@ -14,6 +14,7 @@ from lab.jobs.sweep_result import sweep_result
 from lab.progress import Cancelled, Progress
 from lab.report.reproduce import as_file
 from lab.requests import ConvBnFold, Sweep
+from lab.results import saved
 
 # Its cells need no torch, so a worker starts quickly.
 QUICK = Sweep(base={"kind": "diff"}, axes={"atol": [0.5 * i for i in range(12)]})
@@ -120,6 +121,19 @@ def test_a_cell_that_fails_spares_the_rest_and_a_changed_file_is_read_again(tmp_
     assert result.summary().startswith("Inconclusive: of 4 cells, 3 failed to run")
     np.save("a.npy", np.zeros(3))
     assert lab.sweep(sweep, folder="cells", workers=1).verdict == "mismatch"
+
+
+def test_the_cache_stays_under_its_cap_and_still_resumes(tmp_path, monkeypatch):
+    cap = 3.5 * len(saved.to_bytes(lab.run(QUICK.cell(0))))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("LAB_MAX_CACHE_BYTES", str(cap))
+    result, cache = lab.sweep(QUICK, workers=1), tmp_path / "numerics-lab" / "cells"
+    assert cap / 2 < sum(path.stat().st_size for path in cache.iterdir()) <= cap
+    before = stamps(cache)
+    assert lab.sweep(QUICK, workers=1).to_dict() == result.to_dict()
+    assert stamps(cache) == before
+    assert not (cache / f"{column(result, 'Key')[0]}.lab").exists()
+    assert open_cell(QUICK, 0).verdict == column(result, "Verdict")[0]
 
 
 def test_pictures_keep_the_worst_cell_over_what_they_fold():
