@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import signal
 import socket
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import numpy as np
 import onnx
 import psutil
 import pytest
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 from lab.cli.commands import app
 
@@ -113,14 +114,26 @@ def test_help_has_examples(command, name):
     assert f"  numerics-lab {name}" in command(f"{name} --help").stdout.partition("Examples:")[2]
 
 
+@pytest.mark.parametrize("line", [["diff", "", ""], ["onnx", ""]])
+def test_an_unset_shell_variable_does_not_run_the_built_in_example(line):
+    ended = CliRunner().invoke(app, line)
+    assert ended.exit_code == 2
+    assert "the path is empty" in ended.stderr
+
+
+def test_an_interruption_does_not_read_as_a_mismatch(command, monkeypatch):
+    monkeypatch.setattr("lab.run", lambda *_: signal.default_int_handler(signal.SIGINT, None))
+    assert command("diff x.npy x.npy").exit_code == 130
+
+
 def test_help_loads_nothing_heavy(pytestconfig):
     line = [sys.executable, "-X", "importtime", "-m", "lab", "diff", "--help"]
     ended = subprocess.run(
         line, capture_output=True, text=True, cwd=pytestconfig.rootpath, check=True
     )
     loaded = {row.rpartition("|")[2].strip() for row in ended.stderr.splitlines()}
-    assert "typer" in loaded
-    assert not loaded & {"numpy", "torch", "streamlit"}
+    assert "click" in loaded
+    assert not loaded & {"numpy", "pydantic", "torch", "streamlit"}
 
 
 def test_a_terminal_sees_a_progress_bar_beside_clean_json(command, pytestconfig):
