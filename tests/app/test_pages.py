@@ -86,7 +86,11 @@ def test_a_change_of_view_needs_no_worker(open_page, server):
         worker.resume()
 
 
-def test_an_arithmetic_described_on_the_page_runs_and_the_saved_run_opens_again(
+def numbers(result):
+    return [[tensor.metrics for tensor in outcome.tensors] for outcome in result.candidates]
+
+
+def test_a_run_with_an_own_arithmetic_is_repeated_by_its_python_its_file_and_its_saved_run(
     open_page, tmp_path
 ):
     page = open_page("smooth_l1?variants=formula&candidates=torch-fp32&steps=0")
@@ -95,15 +99,20 @@ def test_an_arithmetic_described_on_the_page_runs_and_the_saved_run_opens_again(
     page.get_by_role("button", name="Use it").click()
     expect(page.get_by_role("cell", name="evidence: user")).to_be_visible()
     answer = settle(page)
+    page.get_by_role("tab", name="Reproduce").click()
+    request = downloaded(page, "request.toml").rename(tmp_path / "request.toml")
+    exec(page.locator("code", has_text="import lab").inner_text(), scope := {})
     page.get_by_role("button", name="Save as").click()
-    path = downloaded(page, "Saved run").rename(tmp_path / "run.lab")
-    assert lab.load(path).request["candidates"][1]["name"] == "my-bf16"
-    page.get_by_role("link", name="Open", exact=True).click()
-    page.get_by_role("heading", name="Open a saved run").wait_for()
-    page.locator("input[type=file]").set_input_files(path)
-    page.get_by_role("link", name="Run again").click()
-    page.get_by_role("heading", name="Smooth L1").wait_for()
-    assert settle(page) == answer
+    run = downloaded(page, "Saved run").rename(tmp_path / "run.lab")
+    assert lab.load(run).request["candidates"][1]["name"] == "my-bf16"
+    assert numbers(scope["result"]) == numbers(lab.run(request)) == numbers(lab.load(run))
+    for path, link in {run: "Run again", request: "Run this request"}.items():
+        page.get_by_role("link", name="Open", exact=True).click()
+        page.get_by_role("heading", name="Open a saved run").wait_for()
+        page.locator("input[type=file]").set_input_files(path)
+        page.get_by_role("link", name=link).click()
+        page.get_by_role("heading", name="Smooth L1").wait_for()
+        assert settle(page) == answer
 
 
 def test_curves_grow_and_a_stopped_run_keeps_them(open_page):
