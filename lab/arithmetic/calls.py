@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, strided
 from torch._ops import OpOverload
 
 
@@ -67,17 +67,21 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 
 def floats(value: Any) -> Iterator[Tensor]:
-    """The floating-point tensors in nested lists and tuples."""
-    return (tensor for tensor in tensors_in(value) if tensor.is_floating_point())
+    """The dense floating-point tensors in nested lists and tuples."""
+    return (tensor for tensor in tensors_in(value) if _is_float(tensor))
 
 
 def map_floats(convert: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """Convert the floating-point tensors in nested lists and tuples."""
+    """Convert the dense floating-point tensors in nested lists and tuples."""
     if isinstance(value, Tensor):
-        return convert(value) if value.is_floating_point() else value
+        return convert(value) if _is_float(value) else value
     if type(value) in (list, tuple):
         return type(value)([map_floats(convert, item) for item in value])
     return value
+
+
+def _is_float(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.layout == strided
 
 
 @cache

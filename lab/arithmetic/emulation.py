@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import count
+from numbers import Integral
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from lab.arithmetic import kinds
 from lab.arithmetic.calls import Call
-from lab.arithmetic.mode import ArithmeticMode
+from lab.arithmetic.mode import ArithmeticMode, eagerly
 from lab.arithmetic.products import Matmul, Product, contract
 from lab.arithmetic.rounding import round_tensor
 from lab.errors import LabError
@@ -66,12 +66,15 @@ def emulate(arithmetic: str | Arithmetic | Mapping[str, Any], seed: int = 0) -> 
     rounded as they are read, and change only if the code writes to them. Call `backward` inside the
     block. The mode belongs to this thread, and `seed` fixes its stochastic rounding.
     """
-    # Compiled code would run eagerly under a dispatch mode anyway, and then stay so afterwards.
-    with (
-        torch.compiler.set_stance("force_eager"),
-        Emulation(get_arithmetic(arithmetic), seed) as mode,
-    ):
+    with eagerly(), Emulation(get_arithmetic(arithmetic), checked_seed(seed)) as mode:
         yield mode
+
+
+def checked_seed(seed: object) -> int:
+    """A seed as a plain integer that every generator takes."""
+    if not isinstance(seed, Integral) or abs(int(seed)) >= 2**63:
+        raise LabError(f"seed: {seed!r} is not a whole number of at most 63 bits. Try 0.")
+    return int(seed)
 
 
 def _fits(tensor: Tensor, to: Format) -> bool:

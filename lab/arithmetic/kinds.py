@@ -40,8 +40,8 @@ NORMS = _names("""
 
 # A device runs each of these as one wide kernel, but a port may write it out step by step.
 COMPOUND = NORMS | _names("""
-    _fused_rms_norm_backward _log_softmax _log_softmax_backward_data _safe_softmax _softmax
-    _softmax_backward_data _weight_norm_interface addcdiv addcmul binary_cross_entropy
+    _fused_rms_norm_backward _log_softmax _log_softmax_backward_data _masked_softmax _safe_softmax
+    _softmax _softmax_backward_data _weight_norm_interface addcdiv addcmul binary_cross_entropy
     binary_cross_entropy_backward binary_cross_entropy_with_logits elu elu_backward gelu
     gelu_backward glu glu_backward hardsigmoid hardswish hardswish_backward huber_loss
     huber_loss_backward lerp log_sigmoid_backward log_sigmoid_forward logsumexp mish mish_backward
@@ -61,9 +61,11 @@ GATHERING = _names("""
 # Besides the pointwise ops and reductions that torch tags: kernels that round once, on output.
 KERNELS = GATHERING | _names("""
     _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward _prelu_kernel _prelu_kernel_backward
-    _transform_bias_rescale_qkv adaptive_max_pool2d_backward add addr arange avg_pool2d_backward
-    avg_pool3d_backward div floor_divide hardsigmoid_backward leaky_relu leaky_relu_backward
-    linspace max_pool2d_with_indices_backward max_pool3d_with_indices_backward mul native_dropout
+    _transform_bias_rescale_qkv _weight_norm_interface_backward adaptive_max_pool2d_backward add
+    addr arange avg_pool2d_backward avg_pool3d_backward div
+    fake_quantize_per_channel_affine_cachemask fake_quantize_per_tensor_affine_cachemask
+    floor_divide hardsigmoid_backward leaky_relu leaky_relu_backward linspace
+    max_pool2d_with_indices_backward max_pool3d_with_indices_backward mul native_dropout
     native_dropout_backward nll_loss2d_backward nll_loss_backward normal rand rand_like randn
     randn_like reflection_pad1d_backward reflection_pad2d_backward replication_pad1d_backward
     replication_pad2d_backward sqrt sub uniform upsample_bicubic2d upsample_bicubic2d_backward

@@ -8,10 +8,12 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from threading import Lock
 from typing import Any
 from weakref import WeakSet
 
+import torch
 from torch import Tensor, UntypedStorage
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
@@ -102,6 +104,31 @@ class ArithmeticMode(TorchDispatchMode, ABC):
 
     def holds(self, tensor: Tensor) -> bool:
         return tensor.untyped_storage() in self._held
+
+
+class _Eagerness:
+    """torch's stance belongs to the process, so the last thread to leave must restore it."""
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._stance = Lock(), 0, ExitStack()
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        with self._lock:
+            if not self._users:
+                self._stance.enter_context(torch.compiler.set_stance("force_eager"))
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self._stance.close()
+
+
+eagerly = _Eagerness()
+"""Compiled code would run eagerly under a dispatch mode anyway, and then stay so afterwards."""
 
 
 def active_mode() -> ArithmeticMode | None:

@@ -11,7 +11,7 @@ from torch._C import DispatchKey
 from torch._ops import OpOverload
 
 from lab.arithmetic import kinds
-from lab.arithmetic.calls import Call, plain_name
+from lab.arithmetic.calls import Call, plain_name, tensors_in
 from lab.arithmetic.contractions import CONTRACTIONS
 from lab.arithmetic.decompositions import ATTENTION, steps_of
 
@@ -50,7 +50,7 @@ def _is_value(number: float, call: Call) -> bool:
 
 
 def reduction(mode: ArithmeticMode, call: Call) -> Any:
-    if call.written() or not call.args[0].is_floating_point():
+    if call.written() or not call.tensors():
         return kernel(mode, call)
     total = mode.add_up(mode.read(call))
     mode.store(total, call)
@@ -59,6 +59,8 @@ def reduction(mode: ArithmeticMode, call: Call) -> Any:
 
 def contraction(mode: ArithmeticMode, call: Call) -> Any:
     """The bias joins the accumulator's value, and the sum is rounded once."""
+    if any(tensor.layout != torch.strided for tensor in tensors_in(call.args)):
+        return unmodelled(mode, call)
     if not call.tensors():
         return call.run()
     results = CONTRACTIONS[call.name](mode, mode.read(call))

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -177,3 +179,24 @@ def test_a_fused_region_works_in_float64_under_fp32_storage():
 def test_an_unknown_arithmetic_is_refused_by_name():
     with pytest.raises(lab.LabError, match="bf61"), lab.emulate("bf61"):
         pass
+
+
+def test_blocks_that_overlap_as_in_two_threads_leave_the_compiler_on():
+    with ThreadPoolExecutor(1) as other:
+        first = lab.emulate("bf16")
+        other.submit(first.__enter__).result()
+        with lab.emulate("fp16"):
+            other.submit(first.__exit__, None, None, None).result()
+    graphs = []
+    torch.compile(lambda x: x + 1, backend=lambda g, _: graphs.append(g) or g)(torch.ones(1))
+    assert graphs
+
+
+def test_sparse_ops_run_and_are_listed_as_unmodelled():
+    table = torch.nn.Embedding(9, 4, sparse=True)
+    with lab.emulate("bf16") as mode:
+        table(torch.tensor([1, 2])).sum().backward()
+        product = torch.eye(4).to_sparse() @ torch.full((4, 4), 0.1)
+    assert table.weight.grad.to_dense().sum() == 8
+    assert product[0, 0] == torch.tensor(0.1).bfloat16().float()
+    assert "mm" in mode.unmodelled
