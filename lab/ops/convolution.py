@@ -29,8 +29,9 @@ def convolve(
         # torch crops `before` from both ends, and can give some of the far end back.
         back = max(top - bottom, 0), max(left - right, 0)
         y = functional.conv_transpose2d(x, w, b, stride, (top, left), back, groups, dilation)
-        rest = (0, min(left - right, 0), 0, min(top - bottom, 0))
-        return functional.pad(y, rest) if any(rest) else y
+        # Sliced, because the ONNX exporter loses track of the shape after a negative pad.
+        rows, columns = min(top - bottom, 0), min(left - right, 0)
+        return y[..., : rows or None, : columns or None] if rows or columns else y
     rows, columns = min(top, bottom), min(left, right)
     rest = (left - columns, right - columns, top - rows, bottom - rows)
     x = functional.pad(x, rest) if any(rest) else x

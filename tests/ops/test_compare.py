@@ -248,3 +248,10 @@ def test_the_manuals_own_op_runs():
     finally:
         OPS.pop("rms_norm", None)
         ConvBnFold.kinds.pop("rms_norm", None)
+
+
+def test_a_transposed_convolution_that_is_cropped_at_one_end_exports():
+    request = ConvBnFold(
+        transposed=True, padding="same", stride=2, affine=False, candidates="onnxruntime", steps=0
+    )
+    assert run(request).verdict is Verdict.ROUNDING
