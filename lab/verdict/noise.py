@@ -10,6 +10,7 @@ from torch import Tensor, UntypedStorage
 
 from lab.arithmetic import kinds
 from lab.arithmetic.calls import Call, floats
+from lab.arithmetic.contractions import CONTRACTIONS
 from lab.arithmetic.mode import ArithmeticMode
 from lab.arithmetic.products import Product, quantise_operands
 from lab.formats import Format, format_of, get_format
@@ -19,9 +20,12 @@ from lab.verdict.jitter import jitter, scatter
 from lab.verdict.pooling import pooled
 
 _FP32 = get_format("fp32")
+_LAYERS = CONTRACTIONS.keys() - {"convolution_backward"}  # what a kink may follow
 _PLAIN_OPERANDS = ("tf32", "fp16", "bf16")  # the others come with a scale of their own
 _APPROXIMATION = 5.0  # library functions, against correct rounding in float32
 _ADD_ERROR = 0.55  # RMS error of one add, in units of roundoff times the running sum
+_ROUNDING_ERROR = 0.43  # RMS error of one rounding, in units of roundoff times the value
+_FEW = 16  # results, below which they cannot steady each other's budgets
 # Against rounding to nearest. A directed mode's errors are twice as large, and all of one sign.
 _SPREAD_OF_MODE = {"nearest_even": 1.0, "nearest_away": 1.0, "stochastic": sqrt(2)}
 
@@ -76,6 +80,8 @@ class Noise(ArithmeticMode):
         overflowed = jitter(tensor, to, gain, self._draw())
         if overflowed and call and self.overflow is None and self._in_range(call, to):
             self.overflow = describe(call)
+        if call and call.name in _LAYERS and to.bits < 32 and tensor.numel() >= _FEW:
+            self._scatter(tensor, lambda: _near_zero(tensor, to))
 
     def multiply(self, product: Product, a: Tensor, b: Tensor) -> Tensor:
         total = product.native(*self._operands(product, a, b))
@@ -85,6 +91,11 @@ class Noise(ArithmeticMode):
             self.arithmetic.accumulator_roundoff,
             lambda: _sum_of_squares(product.native, a, b),
         )
+        if total.numel() < _FEW and product.length(a, b) > 1 and not self.is_fused:
+            # A port may store each product, as (a * b).sum() does, and err as by one rounding of a
+            # typical result. A sum that cancels needs many neighbours to learn that size from.
+            level = _ROUNDING_ERROR * self.storage.unit_roundoff
+            self._scatter(total, lambda: level * _sum_of_squares(product.native, a, b).sqrt())
         return total
 
     def add_up(self, call: Call) -> Tensor:
@@ -108,8 +119,16 @@ class Noise(ArithmeticMode):
     ) -> None:
         """Each of K adds rounds the running sum, whose mean square is sum(t^2) / 2 + y^2 / 3."""
         level = _ADD_ERROR * roundoff * sqrt(length - 1) if length > 1 else 0.0
+        accumulator = self.arithmetic.accumulator_format
+        # A subnormal running sum errs as much as the least normal one.
+        floor = accumulator.min_normal**2 if self.arithmetic.sums_stepwise else 0.0
+
+        def spread() -> Tensor:
+            terms = squares()
+            return level * (terms / 2 + total * total / 3 + (terms > 0) * floor).sqrt()
+
         if level > self.storage.unit_roundoff / 32:
-            self._scatter(total, lambda: level * (squares() / 2 + total * total / 3).sqrt())
+            self._scatter(total, spread)
 
     def _operands(self, product: Product, a: Tensor, b: Tensor) -> list[Tensor]:
         name = self.arithmetic.operands
@@ -118,7 +137,8 @@ class Noise(ArithmeticMode):
         copies = [a.clone(), b.clone()]
         for side, copy in enumerate(copies):
             if name == self.arithmetic.storage or name in _PLAIN_OPERANDS:
-                jitter(copy, get_format(name), self.gain, self._draw())
+                gain = self.gain * _SPREAD_OF_MODE.get(self.arithmetic.operand_rounding, 2.0)
+                jitter(copy, get_format(name), gain, self._draw())
                 continue
 
             def spread(side: int = side) -> Tensor:
@@ -148,6 +168,18 @@ class Noise(ArithmeticMode):
         written = call.written()
         given = [t for t in call.tensors() if t.numel() and not any(t is w for w in written)]
         return all(float(t.nan_to_num(0, 0, 0).abs().max()) < to.max_value for t in given)
+
+
+def _near_zero(sums: Tensor, to: Format) -> Tensor:
+    """A sum that is rounded in parts, or before its bias, errs as its neighbours do even at zero.
+
+    That hardly adds to the error as a whole, but it is what flips the ReLU that follows.
+    """
+    squares = sums.nan_to_num(0, 0, 0).square()
+    typical, rounding = pooled(squares), _ROUNDING_ERROR * to.unit_roundoff
+    at_kink = squares < (12 * rounding) ** 2 * typical
+    lacking = typical.where(at_kink, typical / 4 - squares).clamp(min=0)
+    return rounding * lacking.sqrt() * (sums != 0)
 
 
 def _inner_error(call: Call, result: Tensor) -> float:

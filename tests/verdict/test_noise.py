@@ -5,8 +5,11 @@ import torch
 
 import lab
 from lab.formats import get_format
+from lab.requests import get_arithmetic
 from lab.verdict.jitter import jitter
 from lab.verdict.pooling import pooled
+from lab.verdict.reference import Reference
+from tests.verdict.inputs import randn
 
 
 def values(scale=1.0):
@@ -52,3 +55,12 @@ def test_equal_weights_get_equal_noise():
 def test_pooling_keeps_the_scale_of_each_row_and_column():
     variance = torch.logspace(-6, 0, 32)[:, None] * torch.logspace(0, 3, 64)
     torch.testing.assert_close(pooled(variance), variance)
+
+
+@pytest.mark.parametrize(("name", "size"), [("a100-tf32", 1.0), ("fp16-sequential", 5e-4)])
+def test_noise_is_as_large_as_truncated_operands_and_subnormal_sums_make_it(name, size):
+    a, b = (size * randn(64, 64, seed=seed).detach() for seed in (0, 1))
+    a, b = (lab.round_to(t, get_arithmetic(name).storage) for t in (a, b))
+    reference = Reference(lambda dtype: {"y": a.to(dtype) @ b.to(dtype)}, name)
+    error = reference.own_runs[False]["y"] - reference.expected["y"]
+    assert 0.5 < float(error.square().mean().sqrt()) / reference.budgets()["y"].noise < 1.7
