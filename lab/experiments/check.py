@@ -3,10 +3,13 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from lab.arithmetic.emulation import checked_seed
+from lab.arithmetic.mode import active_mode
 from lab.errors import LabError
 from lab.requests import Arithmetic, get_arithmetic
 from lab.results import Result, Verdict
 from lab.verdict.culprit import find_culprit
+from lab.verdict.promotion import EXCLUSIVE
 from lab.verdict.subject import Inputs
 from lab.verdict.trial import Trial
 
@@ -35,21 +38,29 @@ def check(
                 f"The {role} must be a function or module, not {type(function).__name__}. "
                 "To compare two arrays, use lab.diff."
             )
+    if active_mode():
+        raise LabError(
+            "lab.check cannot run inside lab.emulate, which would round the reference too. "
+            "Enter lab.emulate inside the candidate."
+        )
+    seed = checked_seed(seed)
     if isinstance(inputs, Mapping):
         arguments = Inputs((), inputs, reference)
     else:
         positional = tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
         arguments = Inputs(positional, {}, reference)
     declared = None if arithmetic is None else get_arithmetic(arithmetic)
-    trial = Trial(candidate, reference, arguments, declared, seed)
-    outcome = trial.outcome(_name(candidate))
-    if outcome.verdict is Verdict.MISMATCH and (found := find_culprit(trial)):
-        culprit, own = found
+    with EXCLUSIVE:
+        trial = Trial(candidate, reference, arguments, declared, seed)
+        outcome = trial.outcome(_name(candidate))
+        found = find_culprit(trial) if outcome.verdict is Verdict.MISMATCH else None
+    if found:
         # Seen apart from the layers around it, the culprit's error is the easier to explain.
-        causes = {cause.name: cause for cause in reversed((*own.causes, *outcome.causes))}
-        order = dict.fromkeys(cause.name for cause in (*own.causes, *outcome.causes))
-        named = tuple(causes[name] for name in order if name != "unknown")
-        outcome = outcome.model_copy(update={"culprit": culprit, "causes": named or own.causes})
+        culprit, causes = found
+        named = {cause.name for cause in causes}
+        causes += [cause for cause in outcome.causes if cause.name not in named and cause.fit > 0.5]
+        known = [cause for cause in causes if cause.name != "unknown"]
+        outcome = outcome.model_copy(update={"culprit": culprit, "causes": tuple(known or causes)})
     return Result.of(f"{_name(candidate)} against {_name(reference)}", [outcome], seed=seed)
 
 

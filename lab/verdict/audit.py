@@ -1,6 +1,7 @@
 """Finding the op at which a run goes wrong, by redoing each op in float64 on the same inputs."""
 
 from collections import defaultdict
+from math import isfinite
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from lab.arithmetic import kinds
 from lab.arithmetic.calls import Call, floats
+from lab.formats import Format, format_of
 
 
 def describe(call: Call) -> str:
@@ -28,6 +30,8 @@ class Audit(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.overflow: str | None = None  # the first op that is finite only in float64
+        self.overflowed: Format | None = None  # the dtype of its result
+        self.largest = 0.0  # among the finite values that ops have read
         self.undefined: str | None = None  # the first that is not finite even there, such as 0 / 0
         self._errors: dict[str, float] = defaultdict(float)
 
@@ -44,7 +48,10 @@ class Audit(TorchDispatchMode):
         if func.is_view or is_random or call.name in kinds.PASSIVE or not call.tensors():
             return call.run()
         with _disable_current_modes():
-            was_finite = all(bool(t.isfinite().all()) for t in call.tensors())
+            sizes = [float(t.detach().abs().max()) for t in call.tensors() if t.numel()]
+            was_finite = all(map(isfinite, sizes))
+            if was_finite and call.name not in kinds.EXACT:
+                self.largest = max([self.largest, *sizes])
             exact = _in_float64(call)
         results = call.run()
         with _disable_current_modes():
@@ -58,6 +65,7 @@ class Audit(TorchDispatchMode):
         broken = ~actual.isfinite()
         if (broken & expected.isfinite()).any():
             self.overflow = self.overflow or describe(call)
+            self.overflowed = self.overflowed or format_of(actual.dtype)
         elif broken.any():
             if was_finite and call.name not in kinds.EXACT:
                 self.undefined = self.undefined or describe(call)

@@ -78,7 +78,10 @@ def _out_of_range(residual: Residual, name: str, rerun: Callable[[], object] | N
     # An overflow leaves infinities or, once divided by, values that have lost the signal.
     lost = residual.errors[name][wrong].abs() >= 0.5 * reference.expected[name][wrong].abs()
     could_be = residual.broken or (lost.numel() and lost.double().mean() > 0.5)
-    if could_be and (op := audit.overflow or reference.overflow):
+    # A candidate that was seen to hold such values works in a wider format there.
+    presumed = reference.overflow if audit.largest <= storage.max_value else None
+    if could_be and (op := audit.overflow or presumed):
+        storage = min(storage, audit.overflowed or storage, key=lambda format: format.max_value)
         after = "" if residual.broken else ", and a later step hides the infinity"
         text = f"{op} overflows {storage.name}, whose largest value is {storage.max_value:g}{after}"
         return [Cause(name="overflow", text=text)]
@@ -106,6 +109,8 @@ def _coarser_arithmetic(residual: Residual) -> list[Cause]:
         options.insert(0, (narrow_sums, f"sums that accumulate in {declared.storage}"))
     found = []
     for arithmetic, words in options:
+        if reference.overflow and arithmetic.storage == declared.storage:
+            continue  # its errors would be the overflow's
         try:
             own = residual.of_run(reference.emulated(arithmetic))
         except Exception:  # the reference cannot run in it, so the candidate did not

@@ -3,10 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-from torch.overrides import TorchFunctionMode
-
-from lab.verdict.reference import Program, Tensors, in_float64
+from lab.verdict.interception import intercepted
+from lab.verdict.reference import Program, Tensors
 from lab.verdict.suspects import Suspect
 
 _MOST = 6  # each costs several runs
@@ -38,29 +36,19 @@ def constant_suspects(program: Program, seed: int) -> Iterator[Suspect]:
 
 
 def _run(program: Program, replace: Callable[[_Constant], float], seed: int) -> Tensors:
-    def replaced(dtype: torch.dtype) -> Tensors:
-        with _Constants(replace):
-            return program(dtype)
-
-    return in_float64(replaced, seed)
-
-
-class _Constants(TorchFunctionMode):
-    def __init__(self, replace: Callable[[_Constant], float]) -> None:
-        super().__init__()
-        self.replace = replace
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        function = getattr(func, "__name__", "")
-        return func(
-            *(self._value(function, "constant", value) for value in args),
-            **{key: self._value(function, key, value) for key, value in (kwargs or {}).items()},
-        )
-
-    def _value(self, function: str, name: str, value: Any) -> Any:
+    def changed(function: str, name: str, value: Any) -> Any:
         if type(value) is not float or not abs(value) < 1e4:  # a mask's fill has no best fit
             return value
         guards = any(word in function for word in ("add", "clamp", "norm"))
         if name == "eps" or (guards and 0 < value <= 1e-2 and name != "momentum"):
             name = "epsilon"
-        return self.replace((name, value))
+        return replace((name, value))
+
+    def call(func: Any, *args: Any, **kwargs: Any) -> Any:
+        function = getattr(func, "__name__", "")
+        return func(
+            *(changed(function, "constant", value) for value in args),
+            **{key: changed(function, key, value) for key, value in kwargs.items()},
+        )
+
+    return intercepted(program, call, seed)

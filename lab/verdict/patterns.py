@@ -11,6 +11,7 @@ from lab.verdict.faults import NEARLY_ALL, Allowed, Array, Faults, Sample, diffe
 from lab.verdict.moves import find_moves
 
 _CHANCE = 1e-3  # what scattered errors would form more often than this is no pattern
+_LIMITS = (2**15 - 1, 2**15, 65504, 2**16 - 1, 2**31 - 1, 2**31)  # telling even in one element
 
 
 def find_patterns(actual: Array, expected: Array, allowed: Allowed) -> list[Cause]:
@@ -63,7 +64,7 @@ def _clamped(faults: Faults) -> Iterator[Cause]:
     wrong = faults.wrong
     bound = float(np.median(np.abs(wrong.actual)))
     fit = np.mean((np.abs(wrong.actual) == bound) & (wrong.expected / wrong.actual > 1))
-    if fit >= NEARLY_ALL and np.unique(wrong.expected).size > 2:
+    if fit >= NEARLY_ALL and (np.unique(wrong.expected).size > 2 or bound in _LIMITS):
         text = f"values saturate at a size of {bound:.6g}"
         yield Cause(name="saturation", text=text, fit=fit, estimate=bound)
 

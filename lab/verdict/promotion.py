@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from threading import RLock
 from typing import Any
 from weakref import WeakSet
 
@@ -13,12 +14,21 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from lab.arithmetic.calls import Call, floats, map_floats, tensors_in
+from lab.arithmetic.mode import eagerly
+
+EXCLUSIVE = RLock()
+"""Held by a thread that borrows what threads share: torch's generator, or a module's state."""
 
 
 @contextmanager
 def repeatable(seed: int) -> Iterator[None]:
     """The same dropout on every run, with the caller's generator left as it was."""
-    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
+    with (
+        EXCLUSIVE,
+        torch.random.fork_rng(devices=[]),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+    ):
         torch.default_generator.manual_seed(seed)
         yield
 
@@ -35,8 +45,7 @@ class Watch:
 def rehearsal(seed: int, watch: Watch | None = None, *, undo: bool = True) -> Iterator[None]:
     """An extra run of users' code, whose writes to existing tensors are undone afterwards."""
     guard = _Undo(watch or Watch()) if undo else nullcontext()
-    # Compiled code would run eagerly under a dispatch mode anyway, and then stay so afterwards.
-    with torch.compiler.set_stance("force_eager"), repeatable(seed), guard:
+    with repeatable(seed), eagerly(), guard:
         yield
 
 
@@ -80,6 +89,12 @@ class _PromoteResults(TorchDispatchMode):
         self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         call = Call(func, args, dict(kwargs or {}))
+        if (
+            func is torch.ops.aten.view.dtype
+            and call.tensors()
+            and args[1].itemsize != args[0].itemsize
+        ):
+            raise TypeError("it reads the bits of a float, which are others in a wider dtype")
         if func.is_view or call.written():
             return call.run()
         asked = call.kwargs.get("dtype")
@@ -117,7 +132,7 @@ class _Undo(TorchDispatchMode):
             return call.run()
         written = call.written()
         for tensor in written:
-            if tensor.untyped_storage() not in self._own:
+            if tensor.layout == torch.strided and tensor.untyped_storage() not in self._own:
                 self.watch.was_needed = True
                 with _disable_current_modes():
                     self._before.append((tensor, tensor.detach().clone()))

@@ -30,31 +30,36 @@ def _rounding(tensors: Sequence[TensorDiff], arithmetic: str) -> str:
     if not hidden:
         return text
     name = next(iter(hidden))
-    text += f", and a fault below {_share(hidden[name])} of {name} could hide under it"
+    text += f", and a fault below {_share(hidden[name])} of {_called(name)} could hide under it"
     widest = max(hidden, key=lambda name: hidden[name])
     if hidden[widest] > 3 * hidden[name]:
-        text += f" ({_share(hidden[widest])} of {widest})"
+        text += f" ({_share(hidden[widest])} of {_called(widest)})"
     return text
 
 
 def _mismatch(tensor: TensorDiff, arithmetic: str) -> str:
     if tensor.metrics is None or tensor.budget is None or tensor.budget.element is None:
-        return f"{tensor.name} cannot be compared: {tensor.note}"
+        return f"{_called(tensor.name)} cannot be compared: {tensor.note}"
     use, element = tensor.budget, tensor.budget.element
     where = f" at {list(element.index)}" if element.index else ""
     values = f"is {element.actual:.6g}{where}, where {element.expected:.6g} is expected"
     if use.worst >= 1e30:  # not finite, or a whole number, which has no budget
-        return f"{tensor.name} {values}"
-    return f"{tensor.name} is off by {_times(use)} times what {arithmetic} rounding allows"
+        return f"{_called(tensor.name)} {values}"
+    return f"{_called(tensor.name)} is off by {_times(use)} times what {arithmetic} rounding allows"
 
 
 def _inconclusive(tensor: TensorDiff, arithmetic: str) -> str:
     if tensor.metrics and tensor.metrics.nans and not tensor.metrics.rms_expected:
-        return f"{tensor.name} is NaN on both sides, so there is nothing to compare"
+        return f"{_called(tensor.name)} is NaN on both sides, so there is nothing to compare"
     return (
-        f"{arithmetic} rounding alone can move {tensor.name} by about its own size, so a bug could "
-        "hide; try a finer arithmetic or better-conditioned inputs"
+        f"{arithmetic} rounding alone can move {_called(tensor.name)} by about its own size, so "
+        "a bug could hide; try a finer arithmetic or better-conditioned inputs"
     )
+
+
+def _called(name: str) -> str:
+    """Exporters name tensors by number, which would read as a value."""
+    return name if name[:1].isalpha() else f"tensor {name}"
 
 
 def _times(use: BudgetUse) -> str:

@@ -34,14 +34,22 @@ class Reference:
     """A program's float64 results and their budgets in one arithmetic.
 
     Samples are drawn on demand and kept, so candidates of one arithmetic can share a Reference.
+    `expected` saves the float64 run, for a program that casts nothing and changes nothing outside.
     """
 
-    def __init__(self, program: Program, arithmetic: str | Arithmetic, seed: int = 0) -> None:
+    def __init__(
+        self,
+        program: Program,
+        arithmetic: str | Arithmetic,
+        seed: int = 0,
+        *,
+        expected: Tensors | None = None,
+    ) -> None:
         self.program = program
         self.arithmetic = get_arithmetic(arithmetic)
         self.seed = seed
         self._watch = Watch()
-        self.expected = in_float64(program, seed, self._watch)
+        self.expected = widen(expected) if expected else in_float64(program, seed, self._watch)
         self.overflow: str | None = None  # the first op that leaves the storage format's range
         self.unmodelled: set[str] = set()
         # float32 is quicker, and its own rounding is lost in noise of 16 bits or fewer.

@@ -78,7 +78,10 @@ class Residual:
         for name in names:
             before = {name: self.errors[name]}
             after = {name: self.errors[name] - errors.get(name, 0)}
-            if total := self.dot(before, before):
+            if not self.reference.expected[name].is_floating_point():  # no noise to weigh by
+                wrong, left = (int(e[name].count_nonzero()) for e in (before, after))
+                shares.append(1 - left / max(wrong, 1))
+            elif total := self.dot(before, before):
                 shares.append(1 - self.dot(after, after) / total)
         return sum(shares) / max(len(shares), 1)
 

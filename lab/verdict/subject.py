@@ -1,19 +1,19 @@
-"""Users' functions and modules, run so that each result has a name and nothing changes."""
+"""The arguments and results of users' functions, with a name for each tensor."""
 
 from __future__ import annotations
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from lab.errors import LabError
+from lab.verdict.backward import as_real
 
 
 class Inputs:
@@ -28,6 +28,7 @@ class Inputs:
             for name, leaf in self._leaves.items()
             if isinstance(leaf, Tensor | np.ndarray)
         }
+        self.others = [item for item in self._leaves.items() if item[0] not in self.tensors]
 
     @property
     def has_arrays(self) -> bool:
@@ -56,7 +57,8 @@ def as_tensor(value: Any) -> Tensor:
 def writable_copy(tensor: Tensor) -> Tensor:
     """A differentiable copy that keeps the strides, which a kernel's bug may depend on."""
     if (
-        tensor.is_contiguous()
+        tensor.layout != torch.strided
+        or tensor.is_contiguous()
         or 0 in tensor.stride()
         or torch._debug_has_internal_overlap(tensor) == 1
     ):
@@ -74,65 +76,7 @@ def named_outputs(value: Any, name: str = "output") -> dict[str, Tensor]:
         return {key: tensor for part in parts for key, tensor in part.items()}
     if not (hasattr(value, "__array__") or isinstance(value, int | float)):
         return {}
-    tensor = as_tensor(value).to_dense()
-    return {name: torch.view_as_real(tensor) if tensor.is_complex() else tensor}
-
-
-def unwrapped(name: str) -> str:
-    """A parameter's or submodule's name without the wrapper that `torch.compile` adds."""
-    return ".".join(part for part in name.split(".") if part != "_orig_mod")
-
-
-def state_of(function: Any) -> dict[str, Tensor]:
-    """A module's floating-point parameters and buffers. A plain function has none."""
-    if not isinstance(function, nn.Module):
-        return {}
-    named = (*function.named_parameters(), *function.named_buffers())
-    return {unwrapped(name): tensor for name, tensor in named if tensor.is_floating_point()}
-
-
-@contextmanager
-def buffers_kept(function: Any) -> Iterator[None]:
-    """Put a module's buffers, such as running statistics, back as they were."""
-    owners = function.modules() if isinstance(function, nn.Module) else ()
-    saved = [
-        (owner, name, buffer, buffer.detach().clone())
-        for owner in owners
-        for name, buffer in owner.named_buffers(recurse=False)
-    ]
-    try:
-        yield
-    finally:
-        for owner, name, buffer, before in saved:
-            buffer.data = before
-            setattr(owner, name, buffer)
-
-
-def with_state(
-    function: Callable[..., Any], state: dict[str, Tensor], args: Any, kwargs: Any
-) -> tuple[Any, dict[str, Tensor]]:
-    """Call a module with other parameters and buffers, and give them back as it leaves them."""
-    if not isinstance(function, nn.Module):
-        return function(*args, **kwargs), state
-    holder = _Holder(function)
-    named = dict((*holder.named_parameters(), *holder.named_buffers()))
-    swapped = {
-        name: state[unwrapped(name)] if unwrapped(name) in state else tensor.to("cpu", copy=True)
-        for name, tensor in named.items()
-    }
-    output = torch.func.functional_call(holder, swapped, args, kwargs)
-    return output, {unwrapped(name): tensor for name, tensor in swapped.items()}
-
-
-class _Holder(nn.Module):
-    """Lets `functional_call` take a scripted module. `unwrapped` drops the name it is held by."""
-
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__()
-        self._orig_mod = module
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._orig_mod(*args, **kwargs)
+    return {name: as_real(as_tensor(value))}
 
 
 def _parameter_names(function: Any) -> list[str]:

@@ -176,3 +176,76 @@ def test_a_failing_assertion_says_what_where_how_far_and_why():
         )
     for part in ("grad(x) [8, 64]", "worst at [", "times its budget", "Likely cause: it behaves"):
         assert part in str(failure.value)
+
+
+def away_from_zero(x):
+    return x.sign() * (x.abs() + 0.5).floor()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int8], ids=str)
+def test_ties_away_from_zero_are_named_in_any_function(dtype):
+    ties = torch.tensor([0.5, 1.5, 2.5, -0.5])
+    result = lab.check(lambda x: away_from_zero(x).to(dtype), lambda x: x.round().to(dtype), ties)
+    assert result.causes[0].name == "ties_away_from_zero"
+
+
+def attention(x, **options):
+    return F.scaled_dot_product_attention(x, x, x, **options)
+
+
+def doubled(x, **options):
+    return F.interpolate(x, scale_factor=2, mode="bilinear", **options)
+
+
+@pytest.mark.parametrize(
+    ("cause", "candidate", "reference"),
+    [
+        ("ties_up", lambda x: (x + 0.5).floor(), torch.round),
+        ("truncation", torch.trunc, torch.round),
+        ("variance_correction", lambda x: x.var(-1), lambda x: x.var(-1, unbiased=False)),
+        ("variance_correction", lambda x: x.std(-1, correction=0), lambda x: x.std(-1)),
+        ("gelu_approximation", nn.GELU("tanh"), F.gelu),
+        ("align_corners", lambda x: doubled(x, align_corners=True), doubled),
+        ("causal_mask", attention, lambda x: attention(x, is_causal=True)),
+        (
+            "huber",
+            lambda x: F.huber_loss(x, x.mT, delta=0.5),
+            lambda x: F.smooth_l1_loss(x, x.mT, beta=0.5),
+        ),
+    ],
+)
+def test_a_lookalike_of_a_torch_function_is_named(cause, candidate, reference):
+    x = (4 * randn(1, 2, 8, 8)).round() / 4
+    assert lab.check(candidate, reference, (x,)).causes[0].name == cause
+
+
+def test_an_ignored_upstream_gradient_is_named():
+    class Sine(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.slope = x.cos()
+            return x.sin()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return ctx.slope
+
+    result = lab.check(Sine.apply, torch.sin, (randn(32),))
+    assert result.causes[0].name == "upstream_gradient_ignored"
+
+
+def test_int8_pairs_that_saturate_are_named():
+    inputs = torch.tensor([[255, 255]]), torch.tensor([[127], [127]])
+    result = lab.check(lambda a, b: (a @ b).clamp(max=32767), torch.matmul, inputs)
+    assert (result.causes[0].name, result.causes[0].estimate) == ("saturation", 32767)
+
+
+def test_an_overflow_is_blamed_only_where_it_happens_and_in_its_own_format():
+    x = torch.tensor([300.0, -300.0])
+    widened = lab.check(lambda x: 0.3 * over_rms(x.float()).half(), over_rms, (x.half(),))
+    assert widened.verdict == "mismatch"
+    assert not {"overflow", "coarser_arithmetic"} & {cause.name for cause in widened.causes}
+    narrowed = lab.check(lambda x: over_rms(x.half()).float(), over_rms, (x,))
+    emulated = lab.check(lab.emulate("fp16")(over_rms), over_rms, (x,), "fp16")
+    for result in (narrowed, emulated):
+        assert "the square (mul) overflows fp16" in str(result.causes[0])

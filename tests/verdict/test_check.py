@@ -127,6 +127,7 @@ def test_a_custom_backward_pass_is_judged(factor, verdict):
         @staticmethod
         def forward(ctx, x):
             ctx.save_for_backward(x)
+            ctx.name = "cube"  # shadows a method of the graph's node
             return x**3
 
         @staticmethod
@@ -262,3 +263,30 @@ def test_gradients_are_judged_whatever_the_callers_grad_mode(context):
 def test_bad_input_names_its_cause(arguments, message):
     with pytest.raises(lab.LabError, match=message):
         lab.check(*arguments)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[2:], ids=str)
+def test_a_short_dot_product_may_round_its_products_even_where_they_cancel(dtype):
+    for seed in range(10):
+        x, y = randn(6, seed=seed).detach(), randn(6, seed=seed + 50).detach()
+        inputs = x.to(dtype), (y - 0.9 * x * (x @ y) / (x @ x)).to(dtype)
+        assert lab.check(lambda x, y: (x * y).sum(), torch.dot, inputs).verdict != "mismatch"
+        assert lab.check(lambda x, y: x[1:] @ y[1:], torch.dot, inputs).verdict == "mismatch"
+
+
+def test_complex_and_sparse_inputs_are_judged():
+    z = torch.view_as_complex(randn(32, 2).detach()).requires_grad_()
+    assert lab.check(lambda z: z * z, torch.square, (z,)).verdict == "rounding"
+    assert lab.check(lambda z: z * z.conj(), torch.square, (z,)).verdict == "mismatch"
+    inputs = randn(8, 8).detach().relu().to_sparse(), randn(8, 4)
+    assert lab.check(torch.sparse.mm, lambda a, b: a.to_dense() @ b, inputs).verdict == "rounding"
+
+
+def test_what_would_spoil_the_reference_is_refused():
+    x = torch.ones(4)
+    with pytest.raises(lab.LabError, match="reads the bits"):
+        lab.check(torch.clone, lambda x: x.view(torch.int32).view(torch.float32), (x,))
+    with lab.emulate("bf16"), pytest.raises(lab.LabError, match="inside the candidate"):
+        lab.check(torch.exp, torch.exp, (x,))
+    with pytest.raises(lab.LabError, match="seed"):
+        lab.check(torch.exp, torch.exp, (x,), seed=None)
