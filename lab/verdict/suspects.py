@@ -105,11 +105,14 @@ def _fitted(residual: Residual, suspect: Suspect) -> _Trial | None:
         if better is None or better.misfit > 0.98 * best.misfit:
             break
         best = better
-    # People choose round numbers, so take one unless it fits clearly worse.
+    # People choose round numbers, so take one unless it fits clearly worse. Adding an epsilon
+    # rounds it, so the best fit may be a hair away from the one that was written.
     assert best.value is not None
     roundest = (_try(residual, suspect, float(f"{best.value:.{n}g}")) for n in (1, 2, 3))
     for trial in (guess, *(() if best is guess else roundest)):
-        if trial and trial.misfit <= 1.1 * best.misfit:
+        if trial is None or trial.value is None:
+            continue
+        if trial.misfit <= 1.1 * best.misfit or math.isclose(trial.value, best.value, rel_tol=1e-4):
             return trial
     return best
 

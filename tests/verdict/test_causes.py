@@ -143,6 +143,7 @@ def test_the_culprit_is_the_first_submodule_with_an_error_of_its_own(dtype):
     result = lab.check(candidate, reference, (randn(2, 4, 12, 12, dtype=dtype),))
     assert result.culprit == "1.1"
     assert "epsilon were 1e-3" in result.summary()
+    assert result.causes[0].estimate == 1e-3
 
 
 def test_a_changed_weight_is_the_cause():
