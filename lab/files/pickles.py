@@ -101,7 +101,7 @@ class Rehearsal:
             "torch._utils._rebuild_tensor_v2": self._view,
             "torch._utils._rebuild_tensor_v3": self._typed_view,
             "torch._utils._rebuild_qtensor": self._quantised,
-            "torch._utils._rebuild_sparse_tensor": self._sparse,
+            "torch._utils._rebuild_sparse_tensor": lambda kind, parts: self._widened(parts),
             "torch._utils._rebuild_device_tensor_from_cpu_tensor": self._converted,
         }
         if name in makers:
@@ -149,13 +149,12 @@ class Rehearsal:
 
     def _quantised(self, storage: _StandIn, *arguments: Any) -> _StandIn:
         """It is compared as float32."""
+        self._widened(arguments[3])  # its scales and zero points
         return self._view(_StandIn(4, storage.count), *arguments)
 
-    def _sparse(self, kind: None, parts: tuple[Any, ...]) -> _StandIn:
-        for part in parts:
-            if isinstance(part, _StandIn):
-                self._spend(part.itemsize, part.count)
-        return _StandIn()
+    def _widened(self, parts: tuple[Any, ...]) -> _StandIn:
+        """Torch may copy each part of a sparse tensor, or of a quantiser, into 64 bits."""
+        return self._spend(8, sum(part.count for part in parts if isinstance(part, _StandIn)))
 
     def _converted(self, tensor: _StandIn, dtype: _StandIn, *_: Any) -> _StandIn:
         return self._spend(dtype.itemsize, tensor.count)

@@ -102,6 +102,7 @@ def legacy(old, new):
 
 WIDE = torch.ones(1, dtype=torch.int8).expand(9 * 10**8)
 CONVERT = torch._utils._rebuild_device_tensor_from_cpu_tensor
+SPARSE = torch._utils._rebuild_sparse_tensor
 SMALL_COUNT, HUGE_COUNT = b"M\x09\x03", b"J\x00\x00\x00\x10"  # 777 and 2**28, as pickled
 
 OVERSIZED = [
@@ -118,6 +119,7 @@ OVERSIZED = [
     ("a.pt", calling(OrderedDict, (), WIDE), "not iterable"),
     ("a.pt", calling(CONVERT, (WIDE, torch.float64, "cpu", False)), "UNPACKED_BYTES"),
     ("a.pt", calling(torch.FloatTensor, (10**9,)), "damaged"),
+    ("a.pt", calling(SPARSE, (torch.sparse_coo, (WIDE, WIDE, (3,)))), "UNPACKED_BYTES"),
     ("a.pt", doubling_bytes, "codec"),
     ("a.pt", copying_a_list, "LAB_MAX_TENSORS"),
     ("a.pt", legacy(SMALL_COUNT, HUGE_COUNT), "less data than it promises"),
