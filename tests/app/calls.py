@@ -43,9 +43,12 @@ def square(x, progress):
 
 
 def count_for_ever(progress):
-    for step in range(10**9):
-        progress(0.0, "counting", step)
-        time.sleep(0.005)
+    try:
+        for step in count():
+            progress(0.0, "counting", step)
+            time.sleep(0.005)
+    finally:
+        progress(0.0, "stopped", "what it kept")
 
 
 def hang(progress):

@@ -40,7 +40,7 @@ def test_cancelling_keeps_the_process_and_delivers_the_last_report(worker):
     pid = worker.pid
     with pytest.raises(Cancelled):
         worker.call(calls.count_for_ever, progress=Progress(listener))
-    assert len(steps) > 4
+    assert steps.pop() == "what it kept"
     assert steps == list(range(len(steps)))
     assert worker.call(calls.square, 5) == 25
     assert worker.pid == pid
