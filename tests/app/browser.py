@@ -23,12 +23,6 @@ QUIET = [
     "--no-first-run",
     "--disable-gpu",  # emulating one takes more CPU than the app
 ]
-# With no GPU, drawing a spinner takes the CPU from the run that it waits for.
-STILL = """
-const sheet = new CSSStyleSheet();
-sheet.replaceSync("*, ::before, ::after {animation: none !important; transition: none !important}");
-document.adoptedStyleSheets = [sheet];
-"""
 
 
 class Server(NamedTuple):
@@ -72,7 +66,6 @@ def visit(browser, url):
     page = browser.new_page()
     page.set_viewport_size(LAPTOP)
     page.set_default_timeout(PATIENCE)
-    page.add_init_script(STILL)
     page.requested = []
     page.on("request", lambda request: page.requested.append(request.url))
     page.goto(url)
