@@ -14,7 +14,7 @@ import numpy as np
 from torch import nn
 
 import lab
-from benchmarks.measure import best_time, show
+from benchmarks.measure import show
 from lab.graphs.export import export_bytes
 from lab.ops.resnet import photo, pretrained_resnet18
 
@@ -89,15 +89,20 @@ def beside_peers():
 
 
 def growth():
+    """The output is too small to be settled by one pair, so both sizes draw as many samples."""
+
     def seconds(blocks):
         layers = [(nn.Linear(64, 64), nn.Tanh(), nn.LayerNorm(64)) for _ in range(blocks)]
         net = nn.Sequential(*(layer for block in layers for layer in block))
-        model = export_bytes(net, np.ones((8, 64), np.float32), exporter="torchscript")
-        return best_time(lambda: lab.check_onnx(model, reference=model), 1, time.process_time)
+        model = export_bytes(net, np.ones((2, 64), np.float32), exporter="torchscript")
+        start = time.process_time()
+        assert lab.check_onnx(model, reference=model).verdict == "rounding"
+        return time.process_time() - start
 
+    seconds(2)  # pays for the imports
     show(
-        "Time for 1,500 nodes over that for 150, against a second file",
-        seconds(500) / seconds(50),
+        "Time for 600 nodes over that for 60, against a second file",
+        seconds(200) / seconds(20),
         at_most=12,
     )
 

@@ -17,9 +17,13 @@ from lab.graphs.runs import is_real
 from lab.requests import Arithmetic
 from lab.verdict.budget import Budget
 from lab.verdict.reference import PAIRS, Reference, Tensors
+from lab.verdict.residual import difference
 
 # An op without a rule may take many steps inside, and none of them gets noise.
 _UNMODELLED_ROUNDINGS, _UNMODELLED_AT_LEAST = 4, 2.0**-19
+# One pair of noisy runs may misjudge a budget, so it only settles the verdict on tensors of this
+# many elements, whose noise is at most this share of them, and whose error could grow this much.
+_ENOUGH_TO_POOL, _SHARP, _MARGIN = 256, 0.01, 2.0
 
 
 @dataclass(frozen=True)
@@ -86,7 +90,7 @@ class Dither:
             first = node.outputs[0]
             if quantises(node):
                 codes = unclipped(interpreter, node, inputs) if self.against_float else None
-                codes = outputs[first] if codes is None else codes
+                codes = outputs[first] if codes is None else codes + _lean(node, inputs)
                 return outputs | {first: shaken(codes, _step(graph, first, codes))}
             if node not in interpreter.fallbacks:
                 return outputs
@@ -116,6 +120,15 @@ def unclipped(interpreter: Interpreter, node: Node, inputs: Values) -> Tensor | 
     return free.clamp(min=lowest) if is_relu else free
 
 
+def _lean(node: Node, inputs: Values) -> Tensor | float:
+    """A quantiser's mean error in steps. Values that are all but equal round the same way."""
+    x, scale = (inputs[name] for name in node.inputs[:2])
+    if scale.numel() > 1:
+        return 0.0
+    steps: Tensor = x / scale
+    return (steps.round() - steps).mean().nan_to_num(0, 0, 0)
+
+
 def _step(graph: Graph, name: str, codes: Tensor) -> Tensor | float:
     """The gap between neighbouring codes, which in a float format grows with their size."""
     dtype = helper.tensor_dtype_to_np_dtype(graph.types.get(name, TensorProto.INT8))
@@ -140,9 +153,9 @@ class GraphReference(Reference):
         rival: Piece | None = None,
         faces_float: bool = False,
     ) -> None:
-        super().__init__(piece, arithmetic, seed)
+        super().__init__(piece, arithmetic, seed, expected=piece())
         roundoff = arithmetic.storage_format.unit_roundoff
-        self.is_thorough = True  # or else it draws no further samples before a mismatch
+        self._most_pairs = PAIRS[-1]
         self._dithers = []
         if piece.is_quantised or not piece.interpreter.fallbacks.keys().isdisjoint(piece.nodes):
             self._dithers.append(Dither(piece, roundoff, faces_float))
@@ -150,8 +163,23 @@ class GraphReference(Reference):
             self._dithers.append(Dither(rival, roundoff, not piece.is_quantised))
         self._is_quantised = any(dither.piece.is_quantised for dither in self._dithers)
 
+    def limit_samples(self, actual: Tensors, *, thorough: bool) -> None:
+        """One pair for results far inside its budget. Else the usual, or all if `thorough`."""
+        is_large = all(y.numel() >= _ENOUGH_TO_POOL for y in self.expected.values())
+        if is_large and all(self._is_far_inside(name, y) for name, y in actual.items()):
+            self._most_pairs = 1
+        else:
+            self._most_pairs = PAIRS[-1] if thorough else PAIRS[0]
+
+    def _is_far_inside(self, name: str, actual: Tensor) -> bool:
+        budget, expected = super().budgets(1)[name], self.expected[name]
+        is_sharp = budget.is_known and budget.noise <= _SHARP * float(_rms(expected.double()))
+        if not is_sharp or actual.shape != expected.shape:
+            return False
+        return budget.covers(_MARGIN * difference(actual, expected))
+
     def budgets(self, pairs: int = PAIRS[0]) -> dict[str, Budget]:
-        return super().budgets(pairs if self.is_thorough else PAIRS[0])
+        return super().budgets(min(pairs, self._most_pairs))
 
     def pairs(self, indices: range) -> Iterator[tuple[Tensors, Tensors]]:
         for index in indices:

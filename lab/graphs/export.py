@@ -1,6 +1,5 @@
 """A torch module as one checked ONNX file."""
 
-import copy
 import io
 import logging
 import warnings
@@ -18,6 +17,7 @@ from torch import Tensor, nn
 from lab.errors import LabError, first_line
 from lab.files.writing import atomic_write
 from lab.requests.base import Settings, suggestion
+from lab.verdict.copies import copy_module
 
 Axes = dict[str, dict[int, str]]
 
@@ -93,19 +93,7 @@ def evaluation_copy(module: nn.Module) -> nn.Module:
     """A copy in evaluation mode: exporters change flags and statistics of what they are given."""
     if not isinstance(module, nn.Module):
         raise LabError(f"Give a torch.nn.Module, not a {type(module).__name__}.")
-    # Weight norm and its like leave tensors with a history on a module, which deepcopy refuses.
-    derived = {
-        id(value): value.detach().clone()
-        for part in module.modules()
-        for value in vars(part).values()
-        if isinstance(value, Tensor) and not value.is_leaf
-    }
-    try:
-        return copy.deepcopy(module, derived).eval()
-    except Exception as error:
-        raise LabError(
-            f"The module cannot be copied: {first_line(error)}. Remove what holds that object."
-        ) from None
+    return copy_module(module).eval()
 
 
 def taking(module: nn.Module, names: Sequence[str]) -> nn.Module:

@@ -149,9 +149,13 @@ def _judged(
     is_other, is_quantised = not region.alignment.is_alone, region.theirs.is_quantised
     rival = region.theirs if is_other and is_quantised else None
     suspects = [Suspect(d.cause.name, d.cause.text, d.imitation) for d in settings if d.imitation]
+    actual = {region.tensor: carried(region.actual, torch.float64)}
+    reference = GraphReference(region.ours, arithmetic, seed, rival, is_other and not is_quantised)
+    if not suspects:  # which are looked for within the budget too
+        reference.limit_samples(actual, thorough=True)
     outcome = judge(
-        {region.tensor: carried(region.actual, torch.float64)},
-        GraphReference(region.ours, arithmetic, seed, rival, is_other and not is_quantised),
+        actual,
+        reference,
         label=region.node.name,
         execution="supplied",
         suspects=suspects,

@@ -85,19 +85,19 @@ class _Matcher:
 
     def _partner(self, node: Node, name: str, value: Tensor, sources: frozenset[str]) -> str | None:
         """A namesake in the same place; else the closest in value; else the likest in structure."""
-        nearby = [n for n in self._ahead(sources) if self._is_of_kind(n, value)]
-        shaped = [n for n in nearby if self.candidate.values[n].shape == value.shape]
-        future = _future(self.ours, name, 1)
-        in_place = [
-            other
-            for other in nearby
-            if self._behind(other) & self.taken == sources
-            and future & _future(self.theirs, other, 1)
-        ]
-        for other in in_place:
+        ahead, future = self._ahead(sources), _future(self.ours, name, 1)
+
+        def is_in_place(other: str) -> bool:
+            goes_alike = not future.isdisjoint(_future(self.theirs, other, 1))
+            return goes_alike and self._behind(other) & self.taken == sources
+
+        for other in ahead:
             origin = _origin(self.theirs, other)
-            if origin.name == node.name and origin.op == node.op:
+            is_namesake = origin.name == node.name and origin.op == node.op
+            if is_namesake and self._is_of_kind(other, value) and is_in_place(other):
                 return other
+        nearby = [n for n in ahead if self._is_of_kind(n, value)]
+        shaped = [n for n in nearby if self.candidate.values[n].shape == value.shape]
         gaps = {other: self._misfit(name, value, other) for other in shaped}
         if close := [other for other in shaped if gaps[other] <= self.close]:
             return min(close, key=gaps.__getitem__)
@@ -106,6 +106,7 @@ class _Matcher:
             unshared = _future(self.ours, name, _FUTURE) ^ _future(self.theirs, other, _FUTURE)
             return family(_origin(self.theirs, other)) == family(node), -len(unshared), -gaps[other]
 
+        in_place = list(filter(is_in_place, nearby))
         alike = [other for other in in_place if other in gaps]
         if earliest := [other for other in alike if self._behind(other).isdisjoint(alike)]:
             return max(earliest, key=likeness)

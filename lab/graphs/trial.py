@@ -145,9 +145,9 @@ class Trial:
         thorough: bool = True,
     ) -> Outcome:
         standard, budget = self.standard, self._output_budget(arithmetic)
-        if isinstance(budget, GraphReference):
-            budget.is_thorough = thorough
         actual = _tensors({name: values[name] for name in standard.outputs if name in values})
+        if isinstance(budget, GraphReference):
+            budget.limit_samples(actual, thorough=thorough)
         plain = _tensors(
             {name: standard.run.values[ours] for name, ours in standard.outputs.items()}
         )
