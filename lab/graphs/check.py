@@ -14,7 +14,14 @@ from lab.files import limits
 from lab.graphs.diagnosis import Diagnosis
 from lab.graphs.exhibits import coverage_notes, exhibits, node_tensors
 from lab.graphs.graph import Graph
-from lab.graphs.inputs import Feeds, checked_inputs, dynamic_sizes, generated_inputs, other_sizes
+from lab.graphs.inputs import (
+    Feeds,
+    check_shared_axes,
+    checked_inputs,
+    dynamic_sizes,
+    generated_inputs,
+    other_sizes,
+)
 from lab.graphs.interpreter import NodeError
 from lab.graphs.loading import read_graph
 from lab.graphs.session import Model
@@ -46,6 +53,8 @@ def check_onnx(
             the runtime hides on a CPU.
         seed: For generated inputs and the budget's samples.
     """
+    if not isinstance(seed, int) or not 0 <= seed < 2**32:
+        raise LabError(f"seed: give a whole number from 0 to {2**32 - 1}, not {seed!r}.")
     emulated = None if arithmetic is None else get_arithmetic(arithmetic)
     progress(0, "Reading the model")
     graph = _runnable(read_graph(model))
@@ -65,8 +74,10 @@ def check_onnx(
                 diagnoses.insert(0, trial.emulated(emulated, progress.part(split, 0.7)))
             if diagnoses[-1].outcome.verdict is not Verdict.MISMATCH:
                 diagnoses += _at_another_size(graph, feeds, other, seed, progress.part(0.7, 0.9))
-        elif emulated is not None:
-            diagnoses += _if_it_runs(trial, emulated, progress.part(split, 0.9))
+        else:
+            check_shared_axes(graph, feeds)
+            if emulated is not None:
+                diagnoses += _if_it_runs(trial, emulated, progress.part(split, 0.9))
         progress(0.9, "Ranking the layers")
         return _result(diagnoses, inputs is None, seed)
 

@@ -36,7 +36,10 @@ _NEEDS_POSITIVE = ("Log", "Sqrt", "Reciprocal")
 def checked_inputs(graph: Graph, inputs: Any) -> Feeds:
     """The user's inputs as arrays by name. Only float32 for a 16-bit input is converted."""
     if not isinstance(inputs, Mapping):
-        listed = list(inputs) if isinstance(inputs, tuple) else [inputs]
+        is_several = isinstance(inputs, tuple) or (
+            isinstance(inputs, list) and all(hasattr(value, "shape") for value in inputs)
+        )
+        listed = list(inputs) if is_several else [inputs]
         if len(listed) != len(graph.inputs):
             raise LabError(f"inputs: give a dict with the keys {', '.join(graph.inputs)}.")
         inputs = dict(zip(graph.inputs, listed, strict=True))
@@ -48,9 +51,19 @@ def checked_inputs(graph: Graph, inputs: Any) -> Feeds:
             raise LabError(f"inputs: the model has no input {name!r}. {hint}")
     if missing := [name for name in graph.inputs if name not in inputs]:
         raise LabError(f"inputs: {', '.join(map(repr, missing))} must be given too.")
-    feeds = {name: _as_array(graph.ports[name], value) for name, value in inputs.items()}
-    dynamic_sizes(graph, feeds)
-    return feeds
+    return {name: _as_array(graph.ports[name], value) for name, value in inputs.items()}
+
+
+def check_shared_axes(graph: Graph, feeds: Feeds) -> None:
+    """For feeds that were refused: files that reuse an axis's name loosely may well run."""
+    sizes = dynamic_sizes(graph, feeds)
+    for name in graph.inputs:
+        for axis, size in zip(graph.ports[name].shape or (), feeds[name].shape, strict=False):
+            if isinstance(axis, str) and size != sizes[axis]:
+                raise LabError(
+                    f"inputs: the axis {axis!r} has the size {size} in {name!r}, but "
+                    f"{sizes[axis]} elsewhere, and the model does not run. Give it one size."
+                )
 
 
 def _as_array(port: Port, value: Any) -> Array:
@@ -98,7 +111,8 @@ def other_sizes(graph: Graph, feeds: Feeds) -> Iterator[Feeds]:
     sizes = dynamic_sizes(graph, feeds)
     smaller = {axis: size // 2 if size > 1 else 2 for axis, size in sizes.items()}
     larger = {axis: 2 * size for axis, size in sizes.items()}
-    for new in [smaller, larger][: 1 if smaller == larger else 2] if sizes else []:
+    can_resize = bool(sizes) and all(sizes.values())
+    for new in [smaller, larger][: 1 if smaller == larger else 2] if can_resize else []:
         yield feeds | {name: _resized(graph.ports[name], feeds[name], new) for name in graph.inputs}
 
 

@@ -136,3 +136,17 @@ def test_a_model_that_may_crash_the_runtime_costs_one_job(tmp_path):
             worker.call(experiments.run, Export(model=str(tmp_path / "trap.onnx")))
         result = worker.call(experiments.run, Export(model=str(tmp_path / "sound.onnx")))
     assert result.verdict == "rounding"
+
+
+def test_inputs_that_disagree_on_an_axis_are_not_blamed_on_the_model():
+    model = parsed("(float[N] a, float[N] b) => (float[N] y)", "y = Add(a, b)")
+    two, three, one = (np.ones(size, np.float32) for size in (2, 3, 1))
+    with pytest.raises(lab.LabError, match="'N' has the size 2 in 'a', but 3"):
+        lab.check_onnx(model, {"a": two, "b": three})
+    assert lab.check_onnx(model, [one, three]).verdict == "rounding"
+
+
+@pytest.mark.parametrize("seed", [-1, 2**64, 0.5, None])
+def test_a_bad_seed_is_named(seed):
+    with pytest.raises(lab.LabError, match="seed: give a whole number"):
+        lab.check_onnx(parsed("(float[2] x) => (float[2] y)", "y = Relu(x)"), seed=seed)
