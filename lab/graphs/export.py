@@ -93,7 +93,16 @@ def evaluation_copy(module: nn.Module) -> nn.Module:
     """A copy in evaluation mode: exporters change flags and statistics of what they are given."""
     if not isinstance(module, nn.Module):
         raise LabError(f"Give a torch.nn.Module, not a {type(module).__name__}.")
-    return copy_module(module).eval()
+    return _uncompiled(copy_module(module)).eval()
+
+
+def _uncompiled(module: nn.Module) -> nn.Module:
+    """Without the wrappers of `torch.compile`, which cannot be traced. Changes its argument."""
+    module = getattr(module, "_orig_mod", module)
+    for name, child in list(module.named_children()):
+        if (plain := _uncompiled(child)) is not child:
+            module.add_module(name, plain)
+    return module
 
 
 def taking(module: nn.Module, names: Sequence[str]) -> nn.Module:

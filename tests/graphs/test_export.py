@@ -121,3 +121,11 @@ def test_a_request_takes_the_users_model_reference_and_inputs(tmp_path):
     result = lab.run(Export(**paths, inputs=str(tmp_path / "photo.npy")))
     assert result.culprit == "/head/Gemm"
     assert result.notes == ()
+
+
+def test_a_compiled_module_is_exported_and_checked_as_written(tmp_path):
+    inner = torch.compile(torch.nn.Linear(4, 3), backend="eager")
+    module = torch.compile(torch.nn.Sequential(inner, torch.nn.Tanh()), backend="eager")
+    path = lab.export(module, torch.ones(2, 4), tmp_path / "net.onnx", exporter="torchscript")
+    assert lab.check_onnx(path, reference=module).verdict == "rounding"
+    assert module._orig_mod[0] is inner
