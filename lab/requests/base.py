@@ -23,8 +23,8 @@ def setting(default: Any, title: str, help: str, *, group: str = "", **limits: A
     for a free text or a tuple of them, and `suffixes`, which makes the field a file. A page fills
     a file field only from an upload, never from its address.
     """
-    hints = {key: list(limits.pop(key)) for key in ("options", "suffixes") if key in limits}
-    extra: dict[str, Any] = {"group": group, **hints}
+    extra: dict[str, Any] = {"group": group}
+    extra.update((key, list(limits.pop(key))) for key in ("options", "suffixes") if key in limits)
     return Field(default, title=title, description=help, json_schema_extra=extra, **limits)
 
 
