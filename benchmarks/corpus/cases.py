@@ -43,7 +43,7 @@ def cases(seeds=(0, 1), compiled=False) -> Iterator[Case]:
         if any(t.ndim == 4 for t in family.make_inputs(*size, dtype, seed)):
             correct["channels last"] = _channels_last(reference)
         if dtype == torch.float32:
-            correct["ONNX Runtime"] = _onnx_runtime(reference)
+            correct["ONNX Runtime"] = _onnx_runtime(reference, family.exporter)
         if compiled and size == SIZES[0]:
             correct["compiled"] = _compiled(reference, dtype)
         # Faults from 1 to 64 times the format's spacing, to probe the edge of what can be seen.
@@ -85,7 +85,7 @@ def _compiled(function, dtype):
     return torch.compile(run, fullgraph=True, dynamic=False)
 
 
-def _onnx_runtime(function):
+def _onnx_runtime(function, exporter):
     class Wrapper(torch.nn.Module):
         def forward(self, *tensors):
             return function(*tensors)
@@ -94,7 +94,7 @@ def _onnx_runtime(function):
     def session(*specs):
         tensors = tuple(torch.ones(shape, dtype=dtype) for shape, dtype in specs)
         names = [f"x{i}" for i in range(len(tensors))]
-        return Session(export_bytes(Wrapper(), tensors, exporter="torchscript", input_names=names))
+        return Session(export_bytes(Wrapper(), tensors, exporter=exporter, input_names=names))
 
     def run(*tensors):
         feeds = {f"x{i}": t.detach().numpy() for i, t in enumerate(tensors)}

@@ -1,7 +1,7 @@
 """A family of kernels: a definition, other correct ways to compute it, and wrong ones."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 
@@ -14,7 +14,8 @@ class Family:
     correct: dict[str, Callable]
     bugs: dict[str, Callable]
     held_out: bool = False  # no threshold was set by looking at it
-    constant: tuple[int, ...] = field(default=())  # floating inputs that need no gradient
+    constant: tuple[int, ...] = ()  # floating inputs that need no gradient
+    exporter: str = "torchscript"  # the quicker one, where it knows the op
 
     def make_inputs(self, rows, width, dtype, seed):
         generator = torch.Generator().manual_seed(seed)

@@ -165,6 +165,7 @@ FAMILIES = (
             "beta 0.52": lambda x, y: smooth_l1(x, y, 0.52),
             "L1's gradient": lambda x, y: with_gradient_of(smooth_l1(x, y), (x - y).abs()),
         },
+        exporter="dynamo",
     ),
     Family(
         "prefix sum",
