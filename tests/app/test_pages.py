@@ -149,6 +149,8 @@ def test_sessions_at_once_each_get_the_answer_for_their_own_uploads(open_page, t
             path.parent.mkdir(parents=True)
             np.save(path, np.arange(6.0) + side * (number + 1))
             page.locator("input[type=file]").nth(side).set_input_files(path)
+            if side == 0:  # Streamlit loses an upload that begins in the instant of a rerun
+                page.get_by_text("expected: give this file too").wait_for()
         answers.append(lab.diff(*paths).summary())
     assert len(set(answers)) == len(pages)
     for page, answer in zip(pages, answers, strict=True):
