@@ -24,7 +24,9 @@ _RMS = 1.7  # times the noise's RMS that a large tensor may be off
 _RMS_ONE_OP = 3.2  # the same, against a single rounding: a sum split in eight gets near to it
 _RMS_FLIPS = 1.3  # times the energy of all the flips within reach, if every one of them happens
 _RARE = 4.3  # standard deviations by which a small tensor's RMS may be unlucky
-_SCALE = 3.0  # units of roundoff by which rounded constants may scale a whole tensor
+_SCALE = 1.5  # units of roundoff by which a port's own constants may scale a whole tensor
+_SCALE_WIDE = 3.0  # the same in fp32, where library functions have a bias of that size too
+_RARE_SCALE = 5.0  # standard deviations by which noise may happen to scale it
 _WIDENING = 1.7  # times the error that the reference itself makes in the arithmetic
 
 
@@ -95,8 +97,8 @@ class Spread:
         smooth, flips = torch.tensor(self.scales).square().mean(0).sqrt().tolist()
         # Equal values round alike, so much of the smooth error may point one way.
         coherent = 0.6 * sqrt(smooth_energy * _dot(self.along, self.along))
-        systematic = max(_SCALE * storage.unit_roundoff, coherent)
-        return float(hypot(systematic, _WORST * smooth) + 1.5 * flips)
+        constants = (_SCALE if storage.bits < 32 else _SCALE_WIDE) * storage.unit_roundoff
+        return float(hypot(max(constants, coherent), _RARE_SCALE * smooth) + 1.5 * flips)
 
     def _freedom(self) -> float:
         """How many independent errors make up the tensor's RMS, from how much it varies."""

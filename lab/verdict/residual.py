@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lab.verdict.budget import Budget
+from lab.verdict.interception import with_rounded_factors
 from lab.verdict.reference import PAIRS, Reference, Tensors
 
 _HOPELESS = 0.05  # an RMS error this far past the signal's noise is no matter of more samples
@@ -87,21 +88,33 @@ class Residual:
 
     def _widen(self) -> None:
         """Excuse what the plain definition itself does in this arithmetic, within reason."""
+        reference = self.reference
+        for native, run in reference.own_runs.items():
+            if names := self._excuse(run):
+                self.unstable[native] = names
+        storage = reference.arithmetic.storage_format
+        ports = with_rounded_factors(reference.program, storage, reference.seed)
+        while self.beyond and (port := next(ports, None)):
+            self._excuse(port)
+
+    def _excuse(self, run: Tensors) -> list[str]:
+        """Widen budgets to a run's errors. Gives the tensors where it errs like the candidate."""
         # Losing about half the digits is past excusing, as when a long sum stalls.
         excusable = min(2 * self.reference.arithmetic.storage_format.unit_roundoff**0.5, 0.125)
-        for native, run in self.reference.own_runs.items():
-            for name, own in self.of_run(run).items():
-                budget, expected = self.budgets[name], self.reference.expected[name]
-                if name not in self.beyond or _is_broken(run[name], expected):
-                    continue
-                wider = budget.widened(own)
-                if not wider.covers(self.errors[name]):
-                    continue
-                if not budget.covers(own):
-                    self.unstable.setdefault(native, []).append(name)
-                if rms(own) <= max(excusable * rms(expected), 4 * budget.noise):
-                    self.budgets[name] = wider
-                    self.beyond.remove(name)
+        alike = []
+        for name, own in self.of_run(run).items():
+            budget, expected = self.budgets[name], self.reference.expected[name]
+            if name not in self.beyond or _is_broken(run[name], expected):
+                continue
+            wider = budget.widened(own)
+            if not wider.covers(self.errors[name]):
+                continue
+            if not budget.covers(own):
+                alike.append(name)
+            if rms(own) <= max(excusable * rms(expected), 4 * budget.noise):
+                self.budgets[name] = wider
+                self.beyond.remove(name)
+        return alike
 
 
 def _is_broken(actual: Tensor, expected: Tensor) -> bool:

@@ -290,3 +290,26 @@ def test_what_would_spoil_the_reference_is_refused():
         lab.check(torch.exp, torch.exp, (x,))
     with pytest.raises(lab.LabError, match="seed"):
         lab.check(torch.exp, torch.exp, (x,), seed=None)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("divides", [False, True])
+def test_a_port_may_round_its_constants_but_not_change_them(dtype, divides):
+    factor = 1 + 0.49 * torch.finfo(dtype).eps  # rounds to 1, as far as a constant can move
+
+    def reference(x):
+        for _ in range(4):
+            x = x / (1 / factor) if divides else factor * x
+        return x
+
+    x = randn(64, 128, dtype=dtype)
+    assert lab.check(lambda x: x * 1, reference, (x,)).verdict == "rounding"
+    assert lab.check(lambda x: x * factor**-12, reference, (x,)).verdict == "mismatch"
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_a_softmax_that_is_one_step_too_large_throughout_is_a_mismatch(dtype):
+    factor = 1 + torch.finfo(dtype).eps
+    x = randn(32, 256, dtype=dtype)
+    result = lab.check(lambda x: x.softmax(-1) * factor, lambda x: x.softmax(-1), (x,))
+    assert (result.verdict, result.causes[0].name) == ("mismatch", "constant_factor")
