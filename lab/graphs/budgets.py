@@ -1,7 +1,7 @@
 """What a graph's budget needs beyond rounding noise: its quantisers, and its unmodelled ops."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from lab.graphs.graph import Array, Graph, Node
 from lab.graphs.interpreter import Interpreter, Values
-from lab.graphs.quantisers import codes_read, is_stored, quantises
+from lab.graphs.quantisers import codes_read, is_stored, output_grid, quantises
 from lab.graphs.runs import is_real
 from lab.requests import Arithmetic
 from lab.verdict.budget import Budget
@@ -24,6 +24,7 @@ _UNMODELLED_ROUNDINGS, _UNMODELLED_AT_LEAST = 4, 2.0**-19
 # One pair of noisy runs may misjudge a budget, so it only settles the verdict on tensors of this
 # many elements, whose noise is at most this share of them, and whose error could grow this much.
 _ENOUGH_TO_POOL, _SHARP, _MARGIN = 256, 0.01, 2.0
+_COARSER = 2  # times a fused op's scale, to see that far past its range
 
 
 @dataclass(frozen=True)
@@ -68,17 +69,31 @@ class Dither:
     piece: Piece
     roundoff: float
     against_float: bool
+    unit: float = 1.0  # what 1 in the piece's results is worth to the budget
+    _dtypes: dict[str, torch.dtype] = field(default_factory=dict)  # of what nodes read, undithered
 
     @cached_property
     def _plain(self) -> dict[str, Tensor]:
-        return self.piece()
+        def step(node: Node, inputs: Values) -> Values:
+            self._dtypes.update({n: x.dtype for n, x in inputs.items() if isinstance(x, Tensor)})
+            return self.piece.interpreter.step(node, inputs)
+
+        return self.piece(step=step)
 
     def draw(self, seed: int) -> dict[str, Tensor]:
-        graph, interpreter = self.piece.graph, self.piece.interpreter
+        graph, interpreter, plain = self.piece.graph, self.piece.interpreter, self._plain
         random = torch.Generator().manual_seed(seed)
 
         def shaken(values: Tensor, width: Tensor | float) -> Tensor:
             return values.double() + (torch.rand(values.shape, generator=random) - 0.5) * width
+
+        def whole(name: str, values: Any) -> Any:
+            """Dithered codes in their own type again, which an op without a rule insists on."""
+            dtype = self._dtypes.get(name)
+            if dtype is None or dtype == values.dtype or dtype.is_floating_point:
+                return values
+            limits = torch.iinfo(dtype)
+            return shaken(values, 1).round().clamp(limits.min, limits.max).to(dtype)
 
         def step(node: Node, inputs: Values) -> Values:
             if self.against_float:
@@ -86,6 +101,8 @@ class Dither:
                 inputs = inputs | {
                     n: shaken(inputs[n], _step(graph, n, inputs[n])) for n in weights
                 }
+            if node in interpreter.fallbacks:
+                inputs = {name: whole(name, values) for name, values in inputs.items()}
             outputs = interpreter.step(node, inputs)
             first = node.outputs[0]
             if quantises(node):
@@ -99,7 +116,7 @@ class Dither:
             return outputs | {n: shaken(y, level * (y.abs() + _rms(y))) for n, y in real.items()}
 
         moved = self.piece(step=step)
-        return {name: moved[name].double() - plain.double() for name, plain in self._plain.items()}
+        return {n: self.unit * (moved[n].double() - y.double()) for n, y in plain.items()}
 
 
 def unclipped(interpreter: Interpreter, node: Node, inputs: Values) -> Tensor | None:
@@ -107,11 +124,13 @@ def unclipped(interpreter: Interpreter, node: Node, inputs: Values) -> Tensor | 
 
     A range that starts at zero stands in for a ReLU, and keeps that end, except on an input.
     """
-    if node.op != "QuantizeLinear":
+    if not output_grid(node):
         return None
     codes: Tensor = interpreter.step(node, inputs)[node.outputs[0]]
     if codes.is_floating_point() or codes.dtype == torch.int64:
         return None
+    if node.op != "QuantizeLinear":
+        return _unclipped_fused(interpreter, node, inputs, codes)
     wide = replace(node, attributes=node.attributes | {"output_dtype": TensorProto.INT32})
     free: Tensor = interpreter.step(wide, inputs)[node.outputs[0]]
     lowest = torch.iinfo(codes.dtype).min
@@ -120,10 +139,22 @@ def unclipped(interpreter: Interpreter, node: Node, inputs: Values) -> Tensor | 
     return free.clamp(min=lowest) if is_relu else free
 
 
+def _unclipped_fused(interpreter: Interpreter, node: Node, inputs: Values, codes: Tensor) -> Tensor:
+    """A fused op has no wider type, so codes at its range's ends are read off a coarser grid."""
+    scale, zero_point = (*output_grid(node), "")[:2]
+    if node.inputs.count(scale) > 1:  # it keeps an input's grid, which that input fits
+        return codes.long()
+    coarse = interpreter.step(node, inputs | {scale: inputs[scale] * _COARSER})[node.outputs[0]]
+    zero = int(inputs.get(zero_point, 0))
+    estimate, limits = (coarse.long() - zero) * _COARSER + zero, torch.iinfo(codes.dtype)
+    is_past = (estimate - estimate.clamp(limits.min, limits.max)).abs() > _COARSER / 2
+    return torch.where(is_past, estimate, codes.long())
+
+
 def _lean(node: Node, inputs: Values) -> Tensor | float:
     """A quantiser's mean error in steps. Values that are all but equal round the same way."""
     x, scale = (inputs[name] for name in node.inputs[:2])
-    if scale.numel() > 1:
+    if node.op != "QuantizeLinear" or scale.numel() > 1:
         return 0.0
     steps: Tensor = x / scale
     return (steps.round() - steps).mean().nan_to_num(0, 0, 0)
@@ -152,6 +183,7 @@ class GraphReference(Reference):
         seed: int,
         rival: Piece | None = None,
         faces_float: bool = False,
+        rival_unit: float = 1.0,
     ) -> None:
         super().__init__(piece, arithmetic, seed, expected=piece())
         roundoff = arithmetic.storage_format.unit_roundoff
@@ -160,7 +192,7 @@ class GraphReference(Reference):
         if piece.is_quantised or not piece.interpreter.fallbacks.keys().isdisjoint(piece.nodes):
             self._dithers.append(Dither(piece, roundoff, faces_float))
         if rival is not None:
-            self._dithers.append(Dither(rival, roundoff, not piece.is_quantised))
+            self._dithers.append(Dither(rival, roundoff, not piece.is_quantised, rival_unit))
         self._is_quantised = any(dither.piece.is_quantised for dither in self._dithers)
 
     def limit_samples(self, actual: Tensors, *, thorough: bool) -> None:

@@ -9,11 +9,14 @@ from lab.errors import LabError
 from lab.formats import Format
 from lab.graphs.budgets import unclipped
 from lab.graphs.differences import Difference, other_differences
+from lab.graphs.graph import Node
 from lab.graphs.interpreter import carried
-from lab.graphs.measures import relative_error
-from lab.graphs.quantisers import can_saturate
+from lab.graphs.measures import gap, relative_error
+from lab.graphs.quantisers import can_saturate, quantises
 from lab.graphs.regions import Region
 from lab.results import Cause, TensorDiff
+
+_PAST_ROUNDING = 1e-4  # relative error of integer sums that are scaled in float32
 
 
 def explanations(
@@ -72,7 +75,7 @@ def clipping(region: Region) -> list[Difference]:
     values, interpreter = region.alignment.candidate.everything, region.theirs.interpreter
     found = []
     for node in region.theirs.nodes:
-        if node.op != "QuantizeLinear" or not values.keys() >= {*node.reads, node.outputs[0]}:
+        if not quantises(node) or not values.keys() >= {*node.reads, node.outputs[0]}:
             continue
         free = unclipped(
             interpreter, node, {n: carried(values[n], torch.float64) for n in node.reads}
@@ -92,9 +95,20 @@ def _saturation(region: Region) -> list[Difference]:
         "int8 saturation: pairs of products are clipped to 16 bits, as on x86 without VNNI; set "
         "session.x64quantprecision, or quantise with reduce_range"
     )
-    values = region.alignment.candidate.everything
-    nodes = [node for node in region.theirs.nodes if can_saturate(node, values)]
-    is_own_meaning = region.ours.is_quantised
-    return [
-        Difference(node, Cause(name="saturation", text=text)) for node in nodes if is_own_meaning
-    ]
+    cause = Cause(name="saturation", text=text)
+    return [Difference(node, cause) for node in region.theirs.nodes if _saturates(region, node)]
+
+
+def _saturates(region: Region, node: Node) -> bool:
+    """Whether the node could clip its pairs, and gave other results than exact sums do."""
+    values, interpreter = region.alignment.candidate.everything, region.theirs.interpreter
+    result = node.outputs[0]
+    if not can_saturate(node, values) or not values.keys() >= {*node.reads, result}:
+        return False
+    inputs = {name: carried(values[name], torch.float64) for name in node.reads}
+    exact = interpreter.step(node, inputs)[result].numpy()
+    if node in interpreter.fallbacks:  # the runtime itself gave `exact`, so it proves nothing
+        return region.ours.is_quantised
+    if exact.dtype.kind == "f":
+        return relative_error(values[result], exact) > _PAST_ROUNDING
+    return bool(np.abs(gap(values[result], exact)).max(initial=0) > 1)  # a tie moves a code by 1

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
+from typing import Any
 
 import onnx
 
@@ -15,11 +16,15 @@ from lab.graphs.inputs import Feeds
 
 
 def converted(
-    model: onnx.ModelProto, precision: str, calibration: Feeds, skip: Sequence[str] = ()
+    model: onnx.ModelProto,
+    precision: str,
+    calibration: Feeds,
+    skip: Sequence[str] = (),
+    **options: Any,
 ) -> onnx.ModelProto:
     """A copy in `fp16`, `int8_dynamic` or `int8_qdq`, but for the nodes to `skip`.
 
-    Its inputs and outputs keep their types.
+    Its inputs and outputs keep their types. `options` go to the int8 quantiser.
     """
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
@@ -27,7 +32,8 @@ def converted(
         with quietly(), contextlib.redirect_stdout(io.StringIO()):
             if precision == "fp16":
                 return _to_half(copy, skip)
-            return _to_int8(copy, None if precision == "int8_dynamic" else calibration, skip)
+            samples = None if precision == "int8_dynamic" else calibration
+            return _to_int8(copy, samples, nodes_to_exclude=list(skip), **options)
     except Exception as error:
         raise LabError(
             f"precision: ONNX Runtime cannot convert this model to {precision}: "
@@ -44,17 +50,15 @@ def _to_half(model: onnx.ModelProto, skip: Sequence[str]) -> onnx.ModelProto:
     return half
 
 
-def _to_int8(
-    model: onnx.ModelProto, calibration: Feeds | None, skip: Sequence[str]
-) -> onnx.ModelProto:
+def _to_int8(model: onnx.ModelProto, calibration: Feeds | None, **options: Any) -> onnx.ModelProto:
     from onnxruntime import quantization
 
     with TemporaryDirectory() as folder:
         source, target = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
         onnx.save(model, source)
         if calibration is None:
-            quantization.quantize_dynamic(source, target, nodes_to_exclude=list(skip))
+            quantization.quantize_dynamic(source, target, **options)
         else:
             reader = SimpleNamespace(get_next=iter([calibration, None]).__next__)
-            quantization.quantize_static(source, target, reader, nodes_to_exclude=list(skip))
+            quantization.quantize_static(source, target, reader, **options)
         return onnx.load(target)

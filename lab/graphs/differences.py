@@ -64,10 +64,21 @@ def other_differences(region: Region, roundoff: float) -> list[Difference]:
 
 
 def _counterparts(region: Region) -> list[tuple[Node, Node]]:
-    ours, theirs = (working_nodes(p.graph, p.nodes) for p in (region.ours, region.theirs))
+    ours, theirs = _by_branch(region.ours), _by_branch(region.theirs)
     first, second = ([family(node) for node in side] for side in (ours, theirs))
     blocks = SequenceMatcher(None, first, second, autojunk=False).get_matching_blocks()
     return [(ours[a + i], theirs[b + i]) for a, b, size in blocks for i in range(size)]
+
+
+def _by_branch(piece: Piece) -> list[Node]:
+    """Its working nodes, one branch after another, however the file interleaves them."""
+    left, pending, found = set(piece.nodes), list(piece.nodes[-1:]), []
+    while pending:
+        if (node := pending.pop()) in left:
+            left.remove(node)
+            found.append(node)
+            pending += filter(None, map(piece.graph.producers.get, node.reads))
+    return working_nodes(piece.graph, found[::-1])
 
 
 def _attributes(region: Region, ours: Node, theirs: Node) -> Iterator[Difference]:

@@ -150,7 +150,8 @@ def _judged(
     rival = region.theirs if is_other and is_quantised else None
     suspects = [Suspect(d.cause.name, d.cause.text, d.imitation) for d in settings if d.imitation]
     actual = {region.tensor: carried(region.actual, torch.float64)}
-    reference = GraphReference(region.ours, arithmetic, seed, rival, is_other and not is_quantised)
+    faces_float = is_other and not is_quantised
+    reference = GraphReference(region.ours, arithmetic, seed, rival, faces_float, region.unit)
     if not suspects:  # which are looked for within the budget too
         reference.limit_samples(actual, thorough=True)
     outcome = judge(

@@ -1,7 +1,7 @@
 """Where a graph quantises, and what its codes stand for."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,6 +34,8 @@ _OPERANDS = {
     "MatMulIntegerToFloat": (0, 1),
     "DynamicQuantizeMatMul": (0, 1),
 }
+# Ops that only pick or arrange values, so codes pass through them and keep their scale.
+_MOVING = ("Flatten", "MaxPool", "Reshape", "Split", "Squeeze", "Transpose", "Unsqueeze")
 _PAIR_LIMIT = 2**15 - 1
 
 
@@ -42,6 +44,12 @@ def quantises(node: Node) -> bool:
     return node.proto.op_type in _OUTPUT_SCALE and (
         node.proto.op_type != "QGemm" or len(node.inputs) > 7
     )
+
+
+def output_grid(node: Node) -> tuple[str, ...]:
+    """The inputs that give the scale and zero point of a node's codes, as far as it has them."""
+    slot = _OUTPUT_SCALE[node.proto.op_type] if quantises(node) else None
+    return () if slot is None else tuple(node.inputs[slot : slot + 2])
 
 
 def codes_read(node: Node) -> list[str]:
@@ -64,17 +72,25 @@ def is_quantised(graph: Graph) -> bool:
     return any(quantises(node) or codes_read(node) for node in graph.nodes)
 
 
-def decoded(graph: Graph, name: str, values: Mapping[str, Array]) -> Array:
-    """A tensor's real values, if it holds codes with one scale; else the tensor."""
+class Coding(NamedTuple):
+    """A code stands for its distance from the zero point, times the scale."""
+
+    scale: float
+    zero_point: float
+
+
+def coding_of(graph: Graph, name: str, values: Mapping[str, Array]) -> Coding | None:
+    """For a tensor that holds codes with one scale."""
     node = graph.producers.get(name)
-    slot = _OUTPUT_SCALE[node.proto.op_type] if node and quantises(node) else None
-    if node is None or slot is None or name in graph.outputs:
-        return values[name]
-    given = [values.get(part, graph.weights.get(part)) for part in node.inputs[slot : slot + 2]]
+    while node and node.op in _MOVING:
+        node = graph.producers.get(node.inputs[0])
+    given = [values.get(part) for part in output_grid(node)] if node else []
+    if not given or name in graph.outputs:
+        return None
     scale, zero_point = (
         np.asarray(0 if part is None else part, np.float64) for part in (*given, None)[:2]
     )
-    return (values[name] - zero_point.item()) * scale.item() if scale.size == 1 else values[name]
+    return Coding(scale.item(), zero_point.item()) if scale.size == 1 else None
 
 
 def can_saturate(node: Node, values: Mapping[str, Any]) -> bool:

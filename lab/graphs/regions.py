@@ -10,6 +10,7 @@ from lab.graphs.budgets import Piece
 from lab.graphs.graph import Array, Graph, Node
 from lab.graphs.interpreter import Interpreter
 from lab.graphs.matching import Pairs, family
+from lab.graphs.quantisers import coding_of
 from lab.graphs.runs import Run
 
 _WEIGHTY = ("Conv", "MatMul", "Gather", "Attention")
@@ -102,6 +103,13 @@ class Region:
     @property
     def actual(self) -> Array:
         return self.alignment.received(self.reference_tensor)
+
+    @property
+    def unit(self) -> float:
+        """What 1 in the candidate's tensor is worth in `actual`: the scale, if that is decoded."""
+        run = self.alignment.candidate
+        coding = coding_of(run.graph, self.tensor, run.everything)
+        return coding.scale if coding and self.actual.dtype != run.values[self.tensor].dtype else 1
 
     @property
     def free_running(self) -> Array:

@@ -17,7 +17,7 @@ from lab.files import limits
 from lab.graphs.graph import Array, Graph, Node, coarsest
 from lab.graphs.inputs import Feeds
 from lab.graphs.interpreter import Interpreter, Values
-from lab.graphs.quantisers import decoded
+from lab.graphs.quantisers import coding_of
 from lab.graphs.session import Session
 from lab.requests import Arithmetic, get_arithmetic
 
@@ -43,7 +43,8 @@ class Run:
 
     def real(self, name: str) -> Array:
         """A tensor, decoded if it is quantised."""
-        return decoded(self.graph, name, self.everything)
+        values, coding = self.everything[name], coding_of(self.graph, name, self.everything)
+        return (values - coding.zero_point) * coding.scale if coding else values
 
 
 def observe(graph: Graph, feeds: Feeds) -> Run:

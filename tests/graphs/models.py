@@ -10,7 +10,7 @@ from lab.graphs.export import export_bytes
 
 def parsed(signature, body, opset=18, **weights):
     """A model from ONNX's text form."""
-    header = f'<ir_version: 10, opset_import: ["": {opset}, "custom": 1]>'
+    header = f'<ir_version: 10, opset_import: ["": {opset}, "custom": 1, "com.microsoft": 1]>'
     model = onnx.parser.parse_model(f"{header} model {signature} {{ {body} }}")
     model.graph.initializer.extend(
         onnx.numpy_helper.from_array(np.asarray(value), name) for name, value in weights.items()

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from onnxruntime.quantization import QuantFormat, QuantType
 from torch import nn
 
 import lab
@@ -22,7 +23,18 @@ def encoder():
 
 
 def in_precision(model, precision, feeds):
-    return model if precision == "fp32" else converted(model, precision, feeds)
+    """Integer weights get 7 bits, which no CPU saturates on."""
+    return model if precision == "fp32" else converted(model, precision, feeds, reduce_range=True)
+
+
+def fused_int8(model, feeds):
+    form = {"quant_format": QuantFormat.QOperator, "activation_type": QuantType.QUInt8}
+    return converted(model, "int8_qdq", feeds, reduce_range=True, **form)
+
+
+def lenet():
+    module, inputs = nets.build("lenet5", 0)
+    return module.eval(), {name: value.numpy() for name, value in inputs.items()}
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8_dynamic", "int8_qdq"])
@@ -32,8 +44,6 @@ def test_a_correct_file_has_no_node_flagged(make, precision):
     model = anonymous(in_precision(exported(module, feeds), precision, feeds))
     for reference in (None, module):
         result = lab.check_onnx(model, feeds, reference)
-        if any(cause.name == "saturation" for cause in result.causes):
-            pytest.skip("this CPU saturates int8 products")
         assert (result.verdict, result.culprit, flagged(result)) == ("rounding", None, []), result
 
 
@@ -77,6 +87,28 @@ def test_a_fault_in_a_quantised_file_is_not_excused_as_quantisation():
     module, feeds = residual()
     model, name = plant(read_graph(exported(module, feeds)), "padding", "/second/Conv")
     assert lab.check_onnx(converted(model, "int8_qdq", feeds), feeds, module).culprit == name
+
+
+@pytest.mark.parametrize("make", [residual, lenet])
+def test_a_correct_file_of_fused_integer_ops_agrees_with_its_original(make):
+    module, feeds = make()
+    original = exported(module, feeds)
+    result = lab.check_onnx(fused_int8(original, feeds), feeds, original)
+    assert (result.verdict, flagged(result)) == ("rounding", []), result
+
+
+def test_a_fused_integer_op_gets_a_budget_of_its_own_step_and_not_of_one():
+    module, feeds = residual()
+    original = exported(module, feeds)
+    module.second.weight.data *= 1.3
+    result = lab.check_onnx(fused_int8(exported(module, feeds), feeds), feeds, original)
+    assert result.culprit == "/second/Conv_quant"
+
+
+def test_the_runtimes_own_integer_ops_take_part_in_a_budget():
+    module, feeds = encoder()
+    result = lab.check_onnx(fused_int8(exported(module, feeds), feeds), feeds)
+    assert (result.verdict, flagged(result)) == ("rounding", []), result
 
 
 def test_a_fault_that_later_layers_hide_is_still_the_culprit():
@@ -190,6 +222,17 @@ def test_int8_pairs_are_summed_exactly_and_their_saturation_is_named():
     assert (result.culprit, result.causes[0].name) == ("product", "saturation")
     native = result.candidate("ONNX Runtime")
     assert (native.verdict == "rounding") == (Session(model).run(feeds)["y"].item() == 64770)
+
+
+def test_saturation_is_named_at_its_node_against_a_float_reference_too():
+    module, feeds = encoder()
+    model = converted(exported(module, feeds), "int8_dynamic", feeds)
+    result = lab.check_onnx(model, feeds, module, arithmetic="int8-pair16")
+    emulated = result.candidate("emulated int8-pair16")
+    assert emulated.culprit in [f"/{name}/MatMul_quant" for name in ("query", "key", "value")]
+    assert emulated.causes[0].name == "saturation"
+    native = result.candidate("ONNX Runtime")  # which saturates too, on x86 without VNNI
+    assert native.verdict == "rounding" or native.causes[0].name == "saturation"
 
 
 def test_a_range_calibrated_on_other_data_is_named_as_saturation():

@@ -154,6 +154,25 @@ def test_quantiser_sends_ties_to_even():
     assert interpreted(model, x=np.float32([0.5, 1.5, 2.5, -0.5]))[0].tolist() == [0, 2, 2, 0]
 
 
+@pytest.mark.parametrize(("result", "grid"), [("float", ""), ("uint8", ", ys, z")])
+@pytest.mark.parametrize("transposed", [0, 1])
+def test_the_runtimes_integer_gemm_agrees_with_the_runtime(result, grid, transposed):
+    random = np.random.default_rng(0)
+    gemm = f"com.microsoft.QGemm<alpha = 0.5, transA = {transposed}, transB = {transposed}>"
+    model = parsed(
+        f"(uint8[6,6] x) => ({result}[6,6] y)",
+        f"y = {gemm}(x, s, z, w, ws, wz, b{grid})",
+        w=random.integers(-64, 64, (6, 6), np.int8),
+        ws=random.uniform(0.01, 0.02, 6).astype(np.float32),
+        wz=np.zeros(6, np.int8),
+        b=random.integers(-999, 999, 6, np.int32),
+        s=np.float32(0.1),
+        ys=np.float32(0.13),
+        z=np.uint8(120),
+    )
+    assert_agrees(model, {"x": random.integers(0, 256, (6, 6), np.uint8)}, with_reference=False)
+
+
 def test_ceil_mode_drops_a_window_that_starts_past_the_end():
     body = "y = MaxPool<kernel_shape = [1, 1], strides = [2, 2], ceil_mode = 1>(x)"
     model = parsed("(float[1,1,4,4] x) => (float[1,1,h,w] y)", body, 19)

@@ -190,3 +190,14 @@ def convolve_quantised(*inputs: Tensor, **place: Any) -> Tensor:
     sums = convolve_integer(x, w, x_zero, w_zero, **place)
     sums = sums + _aligned(next(iter(bias), None), sums, 1)
     return _codes(sums * (x_scale * _aligned(w_scale, sums, 1) / y_scale), y_zero, _type_of(y_zero))
+
+
+@rule("com.microsoft.QGemm")
+def gemm_quantised(*inputs: Any, alpha: float = 1.0, transA: int = 0, transB: int = 0) -> Tensor:
+    a, a_scale, a_zero, b, b_scale, b_zero, *optional = inputs
+    bias, y_scale, y_zero = (*optional, None, None, None)[:3]
+    sums = matmul_integer(a.T if transA else a, b.T if transB else b, a_zero, b_zero)
+    y: Tensor = (sums + _aligned(bias, sums, 1)) * (alpha * a_scale * b_scale)
+    if y_scale is None:
+        return y
+    return _codes(y / y_scale, _aligned(y_zero, y, 1), _type_of(y_zero))
