@@ -116,10 +116,18 @@ def round_run(
 ) -> None:
     """Round a stretch of a flat array."""
     fields = read_grid(grid)
+    shift = 1.5 * fields.down / np.finfo(grid.dtype).eps
+    has_short_cut = mode == NEAREST_EVEN and not fields.flush and shift >= 6
+    safe = full(grid, min(fields.largest, fields.most / shift))
     for start in range(first, stop, WIDTH):
         at, count = (start,), stop - start
         x = load_some(values, at, count)
-        store_some(out, at, count, round_lanes(x, fields, mode, start, key))
+        # Compared as integers, a NaN is larger than any number.
+        if has_short_cut and not any_lane(as_signed(magnitude(x)) > as_signed(safe)):
+            rounded = copysign(round_nearest(x, fields.least, shift), x) + fields.zero
+            store_some(out, at, count, rounded)
+        else:
+            store_some(out, at, count, round_lanes(x, fields, mode, start, key))
 
 
 @inline

@@ -238,3 +238,15 @@ def test_a_result_that_float32_lacks_is_refused_and_not_made_infinite():
     assert lab.round_to(np.float32(1.3), "e9m3") == 1.25
     with pytest.raises(lab.LabError, match="float32 cannot hold"):
         lab.round_to(np.float32(3.4e38), "e9m3")
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("name", [*FORMATS, "e5m4", "e8m20", "e8m21", "e8m22"])
+def test_a_value_rounds_alike_whatever_its_neighbours(name, dtype):
+    """Runs of ordinary values take a short cut, which one NaN among them rules out."""
+    random = np.random.default_rng(0)
+    digits = random.integers(-(2**24), 2**24, 20_000) >> random.integers(0, 24, 20_000)
+    values = np.ldexp(digits, random.integers(-160, 103, digits.size)).astype(dtype)
+    values = values[np.abs(values).argsort()]
+    spoilt = np.stack([values, np.full_like(values, np.nan)], 1)
+    same_bits(lab.round_to(values, name), lab.round_to(spoilt, name)[:, 0])
