@@ -5,6 +5,8 @@ import sys
 import time
 from dataclasses import replace
 
+import torch
+
 from benchmarks.measure import best_time, show
 from lab.experiments import run
 from lab.requests import Request, Training, get_arithmetic
@@ -22,8 +24,9 @@ print(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text
 """
 
 
-def step_times() -> None:
+def step_times(threads: int) -> None:
     """The baseline is a plain torch loop, with none of the lab's bookkeeping."""
+    torch.set_num_threads(threads)
     request = Training()
     task = task_for(request)
     batch, optimiser = next(task.batches), optimiser_for(request.descent)
@@ -37,10 +40,10 @@ def step_times() -> None:
         plain.step()
 
     steps = native, lambda: learner.step(batch)
-    pairs = [[best_time(step, clock=time.process_time) for step in steps] for _ in range(20)]
+    pairs = [[best_time(step) for step in steps] for _ in range(20)]
     fp32, bf16 = map(min, zip(*pairs, strict=True))
-    show("Digits network: a native fp32 step", 1e3 * fp32, unit="ms")
-    show("Digits network: an emulated bf16 step, against that", bf16 / fp32, at_most=3, unit="x")
+    show(f"Digits network on {threads} threads: a native fp32 step", 1e3 * fp32, unit="ms")
+    show("  an emulated bf16 step, against that", bf16 / fp32, at_most=3, unit="x")
 
 
 def preset_times() -> None:
@@ -63,6 +66,7 @@ def memory() -> None:
 
 
 if __name__ == "__main__":
-    step_times()
+    step_times(1)
+    step_times(2)
     preset_times()
     memory()

@@ -42,7 +42,7 @@ class Call:
         names = _written(self.op)
         if self.name == "native_batch_norm" and self["training"]:
             names = ("running_mean", "running_var")  # its schema does not own up to this
-        return list(tensors_in([self[name] for name in names]))
+        return list(tensors_in([self[name] for name in names])) if names else []
 
     def map(self, convert: Callable[[Tensor], Tensor]) -> Call:
         """The same call with each floating-point argument converted."""

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from itertools import count
 from numbers import Integral
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from lab.arithmetic import kinds
@@ -79,9 +81,14 @@ def checked_seed(seed: object) -> int:
 
 def _fits(tensor: Tensor, to: Format) -> bool:
     """Whether the tensor's dtype already guarantees the format."""
-    if tensor.device.type != "cpu":
+    if not tensor.is_cpu:
         raise LabError(f"Emulation runs on the CPU, but a tensor is on {tensor.device}. Move it.")
-    own = format_of(tensor.dtype)
+    return _is_within(tensor.dtype, to)
+
+
+@cache
+def _is_within(dtype: torch.dtype, to: Format) -> bool:
+    own = format_of(dtype)
     return (
         own.mantissa_bits <= to.mantissa_bits
         and own.min_exponent >= to.min_exponent

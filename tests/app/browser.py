@@ -5,7 +5,8 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,13 +48,13 @@ def serve(script=ROOT / "app.py", options=()):
 
 @contextmanager
 def listening(command, **options):
-    """Runs a command with a free port as its last argument, and waits for it to listen there."""
+    """Runs a command with a free port as its last argument, and waits for it to answer there."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     with subprocess.Popen([*command, str(port)], stdout=subprocess.DEVNULL, **options) as process:
         try:
-            while not _listens(port):
+            while not _answers(port):
                 assert process.poll() is None, "the server did not start"
                 time.sleep(0.02)
             yield Server(f"http://127.0.0.1:{port}", process.pid)
@@ -94,7 +95,9 @@ def downloaded(page, label):
     return download.value.path()
 
 
-def _listens(port):
-    with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
-        return True
+def _answers(port):
+    """The port opens before the app is imported, so connecting proves too little."""
+    with suppress(OSError), closing(HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request("GET", "/_stcore/health")
+        return connection.getresponse().status == 200
     return False
