@@ -10,7 +10,7 @@ from lab.formats import Format
 from lab.graphs.budgets import unclipped
 from lab.graphs.differences import Difference, other_differences
 from lab.graphs.graph import Node
-from lab.graphs.interpreter import carried
+from lab.graphs.interpreter import Values, carried
 from lab.graphs.measures import gap, relative_error
 from lab.graphs.quantisers import can_saturate, quantises
 from lab.graphs.regions import Region
@@ -75,11 +75,9 @@ def clipping(region: Region) -> list[Difference]:
     values, interpreter = region.alignment.candidate.everything, region.theirs.interpreter
     found = []
     for node in region.theirs.nodes:
-        if not quantises(node) or not values.keys() >= {*node.reads, node.outputs[0]}:
+        if not quantises(node) or (inputs := _observed_inputs(region, node)) is None:
             continue
-        free = unclipped(
-            interpreter, node, {n: carried(values[n], torch.float64) for n in node.reads}
-        )
+        free = unclipped(interpreter, node, inputs)
         if free is not None and (lost := np.abs(free.numpy() - values[node.outputs[0]]) > 1).any():
             text = (
                 f"int8 saturation: {100 * lost.mean():.3g}% of the values that reach {node.name} "
@@ -103,12 +101,19 @@ def _saturates(region: Region, node: Node) -> bool:
     """Whether the node could clip its pairs, and gave other results than exact sums do."""
     values, interpreter = region.alignment.candidate.everything, region.theirs.interpreter
     result = node.outputs[0]
-    if not can_saturate(node, values) or not values.keys() >= {*node.reads, result}:
+    if not can_saturate(node, values) or (inputs := _observed_inputs(region, node)) is None:
         return False
-    inputs = {name: carried(values[name], torch.float64) for name in node.reads}
     exact = interpreter.step(node, inputs)[result].numpy()
     if node in interpreter.fallbacks:  # the runtime itself gave `exact`, so it proves nothing
         return region.ours.is_quantised
     if exact.dtype.kind == "f":
         return relative_error(values[result], exact) > _PAST_ROUNDING
     return bool(np.abs(gap(values[result], exact)).max(initial=0) > 1)  # a tie moves a code by 1
+
+
+def _observed_inputs(region: Region, node: Node) -> Values | None:
+    """What a node read in the candidate's run, if all of that and its result were recorded."""
+    values = region.alignment.candidate.everything
+    if not values.keys() >= {*node.reads, node.outputs[0]}:
+        return None
+    return {name: carried(values[name], torch.float64) for name in node.reads}
