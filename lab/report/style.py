@@ -13,6 +13,8 @@ FAINT = "rgba(138,143,152,0.22)"
 NOT_FINITE = "#ff9cf2"  # pale, since a strong magenta looks like the scales' blue to many
 _PALETTE = ("#0f7fc4", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")  # Okabe and Ito's
 _RESERVE = ("#8b6fd6", "#999933", "#b8455f")
+# These often stand together, so each has the palette's colour in the same place to itself.
+_USUAL = ("torch-fp32", "torch-bf16", "fp32", "torch-fp16", "fp16", "bf16")
 
 SYMBOLS = {Verdict.ROUNDING: "✓", Verdict.INCONCLUSIVE: "?", Verdict.MISMATCH: "✗"}
 VERDICT_COLOURS = {
@@ -53,7 +55,8 @@ def colours(labels: Iterable[str]) -> dict[str, str]:
     """
     chosen = {"reference": GREY}
     for label in labels:
-        start = zlib.crc32(label.encode(errors="replace")) % len(_PALETTE)
+        hashed = zlib.crc32(label.encode(errors="replace")) % len(_PALETTE)
+        start = _USUAL.index(label) if label in _USUAL else hashed
         order = _PALETTE[start:] + _PALETTE[:start] + _RESERVE
         chosen.setdefault(label, next((c for c in order if c not in chosen.values()), order[0]))
     return chosen

@@ -87,6 +87,12 @@ def test_a_candidate_keeps_its_colour_in_every_figure_and_beside_new_candidates(
     assert len(set(more.values())) == len(more)
 
 
+def test_the_usual_arithmetics_keep_their_colours_beside_each_other():
+    labels = [f"{kind}{name}" for kind in ("", "torch-") for name in ("fp32", "fp16", "bf16")]
+    together = style.colours(labels)
+    assert all(style.colours([label])[label] == together[label] for label in labels)
+
+
 def test_a_long_curve_is_thinned_but_keeps_its_spike():
     y = np.ones(100_000)
     y[54_321] = 7
