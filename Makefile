@@ -4,7 +4,7 @@ READY := .venv/.ready
 
 export ORT_DISABLE_TELEMETRY ?= 1
 
-.PHONY: run test lint notebooks
+.PHONY: run test test-peers lint notebooks
 
 run: $(READY)
 	$(BIN)/streamlit run app.py
@@ -12,6 +12,11 @@ run: $(READY)
 # Each test process keeps to one thread, so that they do not fight over the cores.
 test: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+
+# The tests that need torchao or MLX, which `make test` skips.
+test-peers: $(READY)
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/peers -r requirements-peers.txt
+	OMP_NUM_THREADS=1 PYTHONPATH=.venv/peers $(BIN)/pytest tests/weights tests/models -k "torchao or mlx"
 
 lint: $(READY)
 	$(BIN)/ruff check .

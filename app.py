@@ -5,7 +5,8 @@ from starlette.middleware import Middleware
 
 from lab.ui import session
 from lab.ui.frame import frame
-from lab.ui.site import PAGES, SAVED_RUN
+from lab.ui.guard import refuse_other_sites
+from lab.ui.site import menu
 
 
 def main() -> None:
@@ -13,18 +14,18 @@ def main() -> None:
     # A Material icon here would be fetched from the internet.
     st.set_page_config(page_icon="🔬", layout="wide", initial_sidebar_state=290)
     home = st.Page("pages/home.py", title="Numerics Lab", default=True)
-    others = [
-        st.Page(page.script, title=page.title, help=page.question)
-        for page in (*PAGES.values(), SAVED_RUN)
-    ]
-    page = st.navigation([home, *others], position="top")
+    sections = {
+        job: [st.Page(page.script, title=page.title, help=page.question) for page in pages]
+        for job, pages in menu().items()
+    }
+    page = st.navigation({"": [home], **sections}, position="top")
     session.arrive(page.url_path)
     frame()
     page.run()
 
 
 # A plain script would lose a fresh server's first deep link to the old handling of `pages/`.
-app = st.App(main, middleware=[Middleware(session.give_cookie)])
+app = st.App(main, middleware=[Middleware(refuse_other_sites), Middleware(session.give_cookie)])
 
 if __name__ == "__main__":
     main()

@@ -52,11 +52,15 @@ class Architecture:
         with torch.random.fork_rng(devices=()):
             torch.manual_seed(0)
             model, inputs = kind(kind.config_class(**self.settings)).eval(), self.inputs()
-        # As in `from_pretrained`, what is not saved stays in fp32: the rotary frequencies.
-        for tensor in model.state_dict(keep_vars=True).values():
-            if tensor.is_floating_point():
-                tensor.data = tensor.data.to(dtype)
-        return model, cast(inputs, dtype)
+        return stored_in(model, dtype), cast(inputs, dtype)
+
+
+def stored_in(model, dtype):
+    """As in `from_pretrained`, what is not saved stays in fp32: the rotary frequencies."""
+    for tensor in model.state_dict(keep_vars=True).values():
+        if tensor.is_floating_point():
+            tensor.data = tensor.data.to(dtype)
+    return model
 
 
 TOKENS = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -106,15 +110,15 @@ def linear_layers(model):
     return [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear | Conv1D)]
 
 
-def scale_weight(layer):
+def scale_weight(layer, factor):
     """A new parameter, so that an embedding tied to the layer stays right."""
-    layer.weight = nn.Parameter(layer.weight.detach() * FACTOR)
+    layer.weight = nn.Parameter(layer.weight.detach() * factor)
 
 
-def scale_output(layer):
+def scale_output(layer, factor):
     class Scaled(type(layer)):
         def forward(self, x):
-            return super().forward(x) * FACTOR
+            return super().forward(x) * factor
 
     layer.__class__ = Scaled
 
@@ -122,10 +126,10 @@ def scale_output(layer):
 FAULTS = {"weight": scale_weight, "output": scale_output}
 
 
-def with_fault(model, layer, fault):
+def with_fault(model, layer, fault, factor=FACTOR):
     """A copy of the model in which the layer of this name has one of `FAULTS`."""
     faulty = copy.deepcopy(model)
-    FAULTS[fault](faulty.get_submodule(layer))
+    FAULTS[fault](faulty.get_submodule(layer), factor)
     return faulty
 
 

@@ -8,8 +8,8 @@ import torch
 
 import lab
 from benchmarks.measure import best_time, show
+from lab.engine.budget.reference import Reference
 from lab.ops.resnet import Block
-from lab.verdict import Reference
 
 
 def resident_megabytes():

@@ -1,19 +1,16 @@
 """What checking a whole language model costs, in float64 forward passes and in memory."""
 
 import argparse
-import gc
 import multiprocessing
-import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 
-import psutil
 import torch
 import transformers
 
 import lab
-from benchmarks.measure import best_time, show
+from benchmarks.measure import best_time, peak_bytes, show
 from benchmarks.models import DTYPES, MODELS
 from benchmarks.ports.llama import Port
 from benchmarks.ports.samples import TOKENS
@@ -71,28 +68,10 @@ def show_times():
 
 
 def peak_gigabytes(load, gradients):
-    """The most resident memory during a passing check, above what the loaded models take.
-
-    It is sampled, because the system's own high-water mark includes the loading.
-    """
+    """The most memory during a passing check, above what the loaded models take."""
     transformers.logging.disable_progress_bar()
     port, reference, inputs = load()
-    with torch.no_grad():
-        for parameter in (*port.parameters(), *reference.parameters()):
-            parameter.sum()  # a mapped checkpoint is resident only once it has been read
-    gc.collect()
-    process, done = psutil.Process(), threading.Event()
-    before = peak = process.memory_info().rss
-
-    def watch():
-        nonlocal peak
-        while not done.wait(0.002):
-            peak = max(peak, process.memory_info().rss)
-
-    threading.Thread(target=watch, daemon=True).start()
-    check("rounding", port, reference, inputs, gradients)
-    done.set()
-    return (peak - before) / 1e9
+    return peak_bytes(partial(check, "rounding", port, reference, inputs, gradients)) / 1e9
 
 
 def show_peak(what, load, gradients, at_most):

@@ -21,11 +21,11 @@ from huggingface_hub import hf_hub_download
 
 import lab
 from benchmarks.measure import show
-from lab.graphs.conversion import converted
-from lab.graphs.export import export_bytes, quietly
-from lab.graphs.session import Session, optimised
-from tests.graphs.minilm import ONNX_REPOSITORY, SENTENCES
-from tests.graphs.models import in_four_bits
+from lab.frontends.onnx.exporting.conversion import converted
+from lab.frontends.onnx.exporting.export import export_bytes, quietly
+from lab.frontends.onnx.runtimes.session import Session, optimised
+from tests.onnx_files.minilm import ONNX_REPOSITORY, SENTENCES
+from tests.onnx_files.models import in_four_bits
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "numerics-lab", "onnx-deployed")
 PIPER = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"

@@ -14,14 +14,14 @@ from torch import nn
 
 import lab
 from benchmarks.measure import show
-from lab.graphs.conversion import converted
-from lab.graphs.export import export_bytes
-from lab.graphs.loading import read_graph
-from lab.graphs.planting import plant, sites
+from lab.frontends.onnx.exporting.conversion import converted
+from lab.frontends.onnx.exporting.export import export_bytes
+from lab.frontends.onnx.exporting.planting import plant, sites
+from lab.frontends.onnx.loading.reading import read_graph
 from lab.ops.resnet import photo, pretrained_resnet18
-from tests.graphs.minilm import ONNX_REPOSITORY, SENTENCES, TORCH_REPOSITORY, MiniLM
-from tests.graphs.models import anonymous
-from tests.graphs.restoring import output_error, with_float_node
+from tests.onnx_files.minilm import ONNX_REPOSITORY, SENTENCES, TORCH_REPOSITORY, MiniLM
+from tests.onnx_files.models import anonymous
+from tests.onnx_files.restoring import output_error, with_float_node
 
 PHOTO = {"x": photo().numpy()}
 EXPORTERS = ("torchscript", "dynamo")

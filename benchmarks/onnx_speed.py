@@ -16,7 +16,7 @@ from torch import nn
 
 import lab
 from benchmarks.measure import show
-from lab.graphs.export import export_bytes
+from lab.frontends.onnx.exporting.export import export_bytes
 from lab.ops.resnet import photo, pretrained_resnet18
 
 LAB = """

@@ -1,10 +1,11 @@
 """`lab.plan` on pretrained models, with real text and photos.
 
-    python -m benchmarks.plan [minilm] [t5] [smollm2] [resnet]
+    python -m benchmarks.plan [minilm] [sentences] [t5] [smollm2] [resnet]
 
 Each plan is also measured here, on samples that the planner was not given at all.
 """
 
+import re
 import resource
 import sys
 import tempfile
@@ -20,9 +21,9 @@ from huggingface_hub import hf_hub_download
 import lab
 from benchmarks.measure import best_time, show
 from benchmarks.ports import samples
-from lab.graphs.loading import read_graph
-from lab.graphs.runs import emulate_graph
-from lab.graphs.session import Session
+from lab.frontends.onnx.interpreting.runs import emulate_graph
+from lab.frontends.onnx.loading.reading import read_graph
+from lab.frontends.onnx.runtimes.session import Session
 from lab.ops.resnet import pretrained_resnet18
 from lab.requests import get_arithmetic
 
@@ -61,14 +62,22 @@ def arrays(sample):
 
 
 def minilm(folder):
-    source, target = (
-        hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
-        folder / "m.onnx",
-    )
+    plan_minilm(folder, [[passage] for passage in samples.PASSAGES], GIVEN)
+
+
+def sentences(folder):
+    """MiniLM from only four padded batches of four sentences."""
+    each = [s for passage in samples.PASSAGES for s in re.split(r"(?<=[a-z]{3}[.?]) ", passage)]
+    plan_minilm(folder, [each[start : start + 4] for start in range(0, len(each) - 3, 4)], 4)
+
+
+def plan_minilm(folder, batches, given):
+    source = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    target = folder / "m.onnx"
     tokenizer = transformers.AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
-    feeds = [dict(tokenizer(passage, return_tensors="np")) for passage in samples.PASSAGES]
-    plan, seconds = timed_plan(source, feeds[:GIVEN], "int8", snr=27, output=target)
-    wide, narrow, unseen = Session(source), Session(target), feeds[GIVEN:]
+    feeds = [dict(tokenizer(texts, padding=True, return_tensors="np")) for texts in batches]
+    plan, seconds = timed_plan(source, feeds[:given], "int8", snr=27, output=target)
+    wide, narrow, unseen = Session(source), Session(target), feeds[given:]
     graph = onnx.load(target).graph
     sizes = {weight.name: np.prod(weight.dims) for weight in graph.initializer}
     integer = sum(sizes[node.input[1]] for node in graph.node if node.op_type == "MatMulInteger")
@@ -78,6 +87,7 @@ def minilm(folder):
     measured = snr(first_outputs(narrow, unseen), first_outputs(wide, unseen))
     show("MiniLM int8: SNR, held back", plan.achieved, at_least=27, unit="dB")
     show("MiniLM int8: SNR, unseen", measured, at_least=27, unit="dB")
+    show("MiniLM int8: SNR beyond the goal, unseen", measured - 27, at_most=2, unit="dB")
     show("MiniLM int8: matmul weights in integer products", integer / total, at_least=0.7)
     show("MiniLM int8: planning", seconds, at_most=60, unit="s")
     show(
@@ -168,7 +178,7 @@ def smollm2(_):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    benchmarks = {each.__name__: each for each in (smollm2, minilm, t5, resnet)}
+    benchmarks = {each.__name__: each for each in (smollm2, minilm, sentences, t5, resnet)}
     for chosen in sys.argv[1:] or benchmarks:
         with tempfile.TemporaryDirectory() as temporary:
             benchmarks[chosen](Path(temporary))

@@ -18,9 +18,9 @@ from benchmarks import onnx_models
 from benchmarks.measure import show
 from benchmarks.models import DTYPES, MODELS
 from benchmarks.ports.tiny import cast
-from lab.graphs.conversion import converted
-from lab.graphs.loading import read_graph
-from lab.graphs.planting import plant, sites
+from lab.frontends.onnx.exporting.conversion import converted
+from lab.frontends.onnx.exporting.planting import plant, sites
+from lab.frontends.onnx.loading.reading import read_graph
 
 
 def size_of(label, result):

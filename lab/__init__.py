@@ -14,20 +14,25 @@ if TYPE_CHECKING:
     from lab.arithmetic import emulate
     from lab.arithmetic.matmul import matmul
     from lab.arithmetic.precision import Precision
+    from lab.engine.causes.mistakes import known_mistake
     from lab.experiments.check import check, record
+    from lab.experiments.consistency import check_consistency
     from lab.experiments.diff import diff
     from lab.experiments.identify import identify
+    from lab.experiments.logprobs import check_logprobs
+    from lab.experiments.parallel import recording
     from lab.experiments.plan import plan
     from lab.experiments.probe import probe
     from lab.experiments.train import train
+    from lab.experiments.weights import check_weights
     from lab.formats import round_to
-    from lab.graphs.check import check_onnx
-    from lab.graphs.export import export
+    from lab.frontends.onnx.check import check_onnx
+    from lab.frontends.onnx.exporting.export import export
     from lab.jobs.entry import run, sweep
-    from lab.models.mistakes import known_mistake
     from lab.requests import Arithmetic, MatrixUnit
     from lab.results import Result, Verdict
     from lab.results.saved import load
+    from lab.widgets import interact
 
 __version__ = "0.1.0"
 
@@ -35,16 +40,21 @@ telemetry.switch_off()
 
 _HOMES = {
     "identify": "lab.experiments.identify",
+    "interact": "lab.widgets",
     "optim": "lab.optim",
     "testing": "lab.testing",
     "emulate": "lab.arithmetic",
     "check": "lab.experiments.check",
+    "check_consistency": "lab.experiments.consistency",
+    "check_logprobs": "lab.experiments.logprobs",
     "plan": "lab.experiments.plan",
     "probe": "lab.experiments.probe",
     "record": "lab.experiments.check",
-    "check_onnx": "lab.graphs.check",
-    "export": "lab.graphs.export",
-    "known_mistake": "lab.models.mistakes",
+    "recording": "lab.experiments.parallel",
+    "check_onnx": "lab.frontends.onnx.check",
+    "check_weights": "lab.experiments.weights",
+    "export": "lab.frontends.onnx.exporting.export",
+    "known_mistake": "lab.engine.causes.mistakes",
     "matmul": "lab.arithmetic.matmul",
     "sweep": "lab.jobs.entry",
     "train": "lab.experiments.train",
@@ -67,11 +77,15 @@ __all__ = [
     "Result",
     "Verdict",
     "check",
+    "check_consistency",
+    "check_logprobs",
     "check_onnx",
+    "check_weights",
     "diff",
     "emulate",
     "export",
     "identify",
+    "interact",
     "known_mistake",
     "load",
     "matmul",
@@ -79,6 +93,7 @@ __all__ = [
     "plan",
     "probe",
     "record",
+    "recording",
     "round_to",
     "run",
     "sweep",

@@ -6,6 +6,7 @@ SWITCHES = (
     "ORT_DISABLE_TELEMETRY",  # read once, as the runtime loads; its queue holds users' node names
     "OPENVINO_TELEMETRY_OPTOUT",  # `import openvino` itself sends an event
     "HF_HUB_DISABLE_TELEMETRY",
+    "DISABLE_SAFETENSORS_CONVERSION",  # transformers would post a model's name to a converter
 )
 
 

@@ -1,11 +1,11 @@
 """Assertions for test suites, with no tolerance to choose."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from lab.experiments.check import check
 from lab.experiments.probe import probe
-from lab.models.dumps import Dumps
+from lab.frontends.dumps.files import Dumps
 from lab.requests import Arithmetic
 from lab.results import Result, TensorDiff, Verdict
 
@@ -22,6 +22,8 @@ def assert_within_rounding(
     *,
     gradients: bool | None = None,
     mask: Any = None,
+    ignore: Collection[str] = (),
+    weights: Any = None,
     seed: int = 0,
 ) -> Result:
     """Run `lab.check`, and raise an AssertionError unless its verdict is `rounding`.
@@ -30,7 +32,15 @@ def assert_within_rounding(
     """
     __tracebackhide__ = True
     result = check(
-        candidate, reference, inputs, arithmetic, gradients=gradients, mask=mask, seed=seed
+        candidate,
+        reference,
+        inputs,
+        arithmetic,
+        gradients=gradients,
+        mask=mask,
+        ignore=ignore,
+        weights=weights,
+        seed=seed,
     )
     if result.verdict is not Verdict.ROUNDING:
         raise AssertionError(_message(result))

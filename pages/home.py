@@ -5,7 +5,7 @@ import streamlit as st
 from lab.report.text import markdown_literal
 from lab.requests import Request
 from lab.ui.running import link_other_runs
-from lab.ui.site import PAGES
+from lab.ui.site import PAGES, SECTIONS
 
 st.title("Is it rounding, or a bug?", anchor=False)
 link_other_runs()
@@ -31,7 +31,7 @@ def link_examples(kind: str, upstream: bool) -> None:
 
 
 with st.grid(4, min_column_width=260):
-    for kind, page in PAGES.items():
+    for kind, page in sorted(PAGES.items(), key=lambda item: SECTIONS.index(item[1].section)):
         with st.container(border=True, gap="xxsmall", height="stretch"):
             st.page_link(page.script, label=f":primary[**{page.title}**]", icon=page.icon, help="")
             st.caption(page.question)

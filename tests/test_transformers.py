@@ -109,7 +109,8 @@ def test_a_file_of_the_logits_alone_is_held_against_a_model_that_returns_more(tm
     result = lab.check_onnx(path, PADDED, reference=model)
     assert result.verdict == "mismatch"
     assert "up_proj" in result.culprit
-    assert any("layers.0.keys" in note for note in result.candidates[0].notes)
+    statuses = {entry.name: entry.status for entry in result.candidates[0].ledger}
+    assert statuses["cache.layers.0.keys"] == "exempt"
 
 
 def test_an_encoder_decoder_is_exported_with_inputs_out_of_order(tmp_path):

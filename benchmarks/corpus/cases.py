@@ -9,8 +9,8 @@ import torch
 
 from benchmarks.corpus import blocks, layers
 from benchmarks.corpus.family import Family, with_gradient_of
-from lab.graphs.export import export_bytes
-from lab.graphs.session import Session
+from lab.frontends.onnx.exporting.export import export_bytes
+from lab.frontends.onnx.runtimes.session import Session
 
 FAMILIES = (*layers.FAMILIES, *blocks.FAMILIES)
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)

@@ -7,12 +7,11 @@ import torch
 from torch._dynamo.utils import same
 
 from benchmarks.corpus.cases import Case, as_tuple
-from lab.analysis.judge import conclude
-from lab.models.arguments import Inputs
-from lab.models.examination import examine
-from lab.models.trial import Trial
+from lab.engine.budget.reference import in_float64
+from lab.frontends.pytorch.arguments import Inputs
+from lab.frontends.pytorch.examination import examine_trial
+from lab.frontends.pytorch.trial import Trial
 from lab.results import Outcome
-from lab.verdict import in_float64
 
 logging.getLogger("torch._dynamo.utils").setLevel(logging.CRITICAL)
 
@@ -28,8 +27,10 @@ class Score:
 def score(case: Case) -> Score:
     inputs, reference = case.inputs(), case.family.reference
     # This is `lab.check` without the search for causes, which comes after the verdict.
-    found = examine(Trial(case.candidate, reference, Inputs.of(inputs, reference)), explain=False)
-    outcome = conclude(case.name, "supplied", found.whole, found.layers, found.remarks)
+    found = examine_trial(
+        Trial(case.candidate, reference, Inputs.of(inputs, reference)), explain=False
+    )
+    outcome = found.outcome(case.name, "supplied")
     upstream = _upstream(reference, inputs)
     exact = list(in_float64(lambda dtype: _run(reference, inputs, upstream, dtype)).values())
     eager = list(_run(reference, inputs, upstream, case.dtype).values())

@@ -116,7 +116,9 @@ def _in_sequence(a: Array, b: Array, arithmetic: Arithmetic) -> Summation:
 
 def _pairwise(a: Array, b: Array, arithmetic: Arithmetic) -> Summation:
     format, mode = arithmetic.accumulator_format, arithmetic.accumulator_rounding
-    rounding = _rounding(format, mode, _carrier(format, arithmetic.operand_format), quick=True)
+    rounding = _rounding(
+        format, mode, _compute_dtype(format, arithmetic.operand_format), quick=True
+    )
 
     def tree(like: Array, first: int, stop: int) -> Array:
         if stop - first > WIDTH:
@@ -133,7 +135,7 @@ def _pairwise(a: Array, b: Array, arithmetic: Arithmetic) -> Summation:
     return run
 
 
-def _carrier(*formats: Format | BlockFormat | None) -> Any:
+def _compute_dtype(*formats: Format | BlockFormat | None) -> Any:
     """float32 is twice as quick, and holds the product of two values of fp16 or less exactly."""
     is_narrow = all(isinstance(f, Format) and FORMATS["fp16"].holds(f) for f in formats)
     return np.float32 if is_narrow else np.float64
@@ -160,7 +162,7 @@ def _in_parts(summation: Summation, every: int, format: Format) -> Summation:
 
 
 def _add_to(total: Array, part: Array, format: Format, mode: str) -> Array:
-    grid = _grid(format, mode, _carrier(format))
+    grid = _grid(format, mode, _compute_dtype(format))
     stepwise.add_part(total.ravel(), part.ravel(), grid, MODES.index(mode))
     return total
 

@@ -13,6 +13,7 @@ from lab.arithmetic.calls import Call
 from lab.arithmetic.internals import OpOverload, decomposition_table
 
 aten = torch.ops.aten
+_SCORES_AT_ONCE = 2**21
 
 
 @cache
@@ -83,7 +84,8 @@ WRITTEN_OUT: dict[str, Callable[..., Any]] = {
 """Kernels that have no float64 form, or none that a mode can follow."""
 
 
-def _scale(call: Call) -> float:
+def attention_scale(call: Call) -> float:
+    """The factor on the scores in a call of the fused kernel."""
     return float(call["query"].shape[-1] ** -0.5 if call["scale"] is None else call["scale"])
 
 
@@ -93,12 +95,15 @@ def _per_head(call: Call, name: str) -> Tensor:
     return shared.repeat_interleave(call["query"].shape[1] // shared.shape[1], dim=1)
 
 
-def _scores(call: Call) -> Tensor:
-    scores: Tensor = call["query"] @ _per_head(call, "key").mT * _scale(call)
+def _scores(call: Call, rows: slice = slice(0, None)) -> Tensor:
+    scores: Tensor = call["query"][..., rows, :] @ _per_head(call, "key").mT * attention_scale(call)
     if call["is_causal"]:
-        future = torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1)
+        future = torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1 + rows.start)
         scores = scores.masked_fill(future, -math.inf)
-    return scores if call["attn_mask"] is None else scores + call["attn_mask"]
+    if (mask := call["attn_mask"]) is None:
+        return scores
+    added: Tensor = mask if mask.shape[-2] == 1 else mask[..., rows, :]
+    return scores + added
 
 
 def _weights(scores: Tensor) -> Tensor:
@@ -107,10 +112,15 @@ def _weights(scores: Tensor) -> Tensor:
 
 
 def _attention(call: Call) -> tuple[Tensor, ...]:
-    scores = _scores(call)
-    output = _weights(scores) @ _per_head(call, "value")
+    """A block of queries at a time, so that memory grows only with the length."""
+    query, outputs, logsumexps = call["query"], [], []
+    step = max(_SCORES_AT_ONCE // max(query.shape[:-2].numel() * call["key"].shape[-2], 1), 1)
+    for start in range(0, query.shape[-2], step):
+        scores = _scores(call, slice(start, start + step))
+        outputs.append(_weights(scores) @ _per_head(call, "value"))
+        logsumexps.append(scores.logsumexp(-1))
     # Callers may rely on the kernel's layout, which is the query's.
-    return torch.empty_like(call["query"]).copy_(output), scores.logsumexp(-1)
+    return torch.empty_like(query).copy_(torch.cat(outputs, -2)), torch.cat(logsumexps, -1)
 
 
 def _attention_backward(call: Call) -> tuple[Tensor, ...]:
@@ -123,8 +133,8 @@ def _attention_backward(call: Call) -> tuple[Tensor, ...]:
         return per_head if per_head.shape[1] == heads else per_head.unflatten(1, (heads, -1)).sum(2)
 
     return (
-        to_scores @ _per_head(call, "key") * _scale(call),
-        shared(to_scores.mT @ call["query"] * _scale(call)),
+        to_scores @ _per_head(call, "key") * attention_scale(call),
+        shared(to_scores.mT @ call["query"] * attention_scale(call)),
         shared(weights.mT @ gradient),
     )
 

@@ -15,14 +15,14 @@ def is_draw(call: Call) -> bool:
     return call.name in kinds.DRAWS
 
 
-def drawn(call: Call, dtype: torch.dtype, carrier: torch.dtype) -> Tensor:
-    """The op's result as `dtype` gives it, in a tensor of the `carrier` dtype."""
+def drawn(call: Call, dtype: torch.dtype, compute_dtype: torch.dtype) -> Tensor:
+    """The op's result as `dtype` gives it, in a tensor of the `compute_dtype`."""
     if call.name == "normal" and call.tensors() and not call.written():
         mean, std = call["mean"], call["std"]
         with without_modes():
             shape = torch.broadcast_shapes(*(tensor.shape for tensor in call.tensors()))
             standard = torch.empty(shape, dtype=dtype).normal_(generator=call["generator"])
-            standard = standard.to(carrier)
+            standard = standard.to(compute_dtype)
         sample: Tensor = standard * std + mean
         return sample
     with without_modes():
@@ -30,6 +30,6 @@ def drawn(call: Call, dtype: torch.dtype, carrier: torch.dtype) -> Tensor:
         if getattr(narrow.kwargs.get("dtype"), "is_floating_point", False):
             narrow.kwargs["dtype"] = dtype
         result: Tensor = narrow.run()
-        result = result.to(carrier) if result.is_floating_point() else result
+        result = result.to(compute_dtype) if result.is_floating_point() else result
     written = call.written()
     return written[0].copy_(result) if written else result

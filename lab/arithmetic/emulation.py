@@ -12,12 +12,14 @@ from torch import Tensor, nn
 
 from lab.arithmetic import kinds
 from lab.arithmetic.calls import Call
+from lab.arithmetic.internals import modes_restored
 from lab.arithmetic.mode import ArithmeticMode, eagerly
+from lab.arithmetic.precision import declared_arithmetic
 from lab.arithmetic.products import Matmul, Product, contract
 from lab.arithmetic.rounding import round_tensor
 from lab.errors import LabError
 from lab.formats import Format, format_of
-from lab.requests import Arithmetic, get_arithmetic
+from lab.requests import Arithmetic
 
 
 class Emulation(ArithmeticMode):
@@ -74,10 +76,10 @@ def emulate(
     block. The mode belongs to this thread, and `seed` fixes its stochastic rounding. A Precision's
     names start at `module`, which by default is the outermost one that is called.
     """
-    mode = Emulation(get_arithmetic(arithmetic), checked_seed(seed))
+    mode = Emulation(declared_arithmetic(arithmetic), checked_seed(seed))
     if mode.mixed and module is not None:
         mode.mixed.calls.adopt(module)
-    with eagerly(), mode:
+    with modes_restored(), eagerly(), mode:
         yield mode
     if mode.mixed:
         mode.mixed.precision.require(mode.mixed.calls.known)

@@ -3,23 +3,26 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial, reduce
+from operator import or_
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, overrides
 from torch._compile import _disable_dynamo
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils import _python_dispatch
 from torch.utils import _pytree as pytree
 
-__all__ = ["OpOverload", "TorchDispatchMode", "decomposition_table", "pytree"]
+__all__ = ["OpOverload", "TorchDispatchMode", "TorchFunctionMode", "decomposition_table", "pytree"]
 
 _OWN_OPS = ("aten::", "prims::", "profiler::")
 
 WRAPPED = "_orig_mod"  # what `torch.compile` calls the module that it wraps
 
 dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
+_function_modes: Callable[[], list[Any]] = overrides._get_current_function_mode_stack
 
 # Contexts.
 without_modes = _python_dispatch._disable_current_modes  # takes the dispatch modes off their stack
@@ -49,9 +52,50 @@ class TorchDispatchMode(_python_dispatch.TorchDispatchMode):
 
             cls.__torch_dispatch__ = dispatch  # type: ignore[method-assign]
 
+    def __exit__(self, *raised: Any) -> None:
+        if _uncover(self, dispatch_modes()):
+            super().__exit__(*raised)  # type: ignore[no-untyped-call]
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+
+class TorchFunctionMode(overrides.TorchFunctionMode):
+    """torch's own, which takes itself off the stack and no other mode in its place."""
+
+    def __exit__(self, *raised: Any) -> None:
+        if _uncover(self, _function_modes()):
+            super().__exit__(*raised)  # type: ignore[no-untyped-call]
+
+
+def _uncover(mode: Any, stack: list[Any]) -> bool:
+    """Take off what an interrupt has left above a mode. False if the mode itself is gone."""
+    if mode not in stack:
+        return False
+    while (top := stack.pop()) is not mode:
+        top.__exit__(None, None, None)
+    return True
+
+
+@contextmanager
+def modes_restored() -> Iterator[None]:
+    """Leave no mode behind, as Ctrl-C does if it comes between a push and the block that pops."""
+    dispatching, watching = dispatch_modes(), _function_modes()
+    try:
+        yield
+    finally:
+        for stack, before in ((dispatch_modes, dispatching), (_function_modes, watching)):
+            for mode in reversed(stack()[len(before) :]):
+                mode.__exit__(None, None, None)
+
+
+def accelerator_module() -> Any:
+    """Such as `torch.cuda`, or that of a registered back end. None if there is only the CPU."""
+    if registered := getattr(torch, torch._C._get_privateuse1_backend_name(), None):
+        return registered
+    device = torch.accelerator.current_accelerator()
+    return device and torch.get_device_module(device)
 
 
 def schema_arguments(op: OpOverload) -> Any:
@@ -81,6 +125,16 @@ def cpu_kernel(op: OpOverload) -> Callable[..., Any]:
     return lambda *args, **kwargs: op._op_dk(torch._C.DispatchKey.CPU, *args, **kwargs)
 
 
+def custom_kernel(op: Any, arguments: Any) -> Callable[..., Any] | None:
+    """The same for a custom op, on the device of its tensors. None for any other op."""
+    tensors = [leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, Tensor)]
+    if not is_custom_op(op) or not tensors:
+        return None
+    keys = reduce(or_, map(torch._C._dispatch_keys, tensors))
+    below_modes = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.Python)
+    return partial(op.redispatch, keys & below_modes)
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -99,6 +153,15 @@ def current_autograd_node() -> int | None:
 def version_of(tensor: Tensor) -> int:
     """Counts the writes to a tensor, which inference mode does not."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    """The tensor whose memory a view shares. None if it is no view."""
+    return tensor._base
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
 
 
 def is_transformed(tensor: Tensor) -> bool:

@@ -40,6 +40,14 @@ MEANS = _names("_adaptive_avg_pool2d _adaptive_avg_pool3d avg_pool2d avg_pool3d 
 FOURIER = _names("_fft_c2c _fft_c2r _fft_r2c")
 DISTANCES = _names("_cdist_backward _cdist_forward _pdist_backward _pdist_forward")
 
+# Kernels that work out positions inside, and read or write between elements.
+SAMPLERS = _names("""
+    _upsample_bicubic2d_aa _upsample_bilinear2d_aa grid_sampler_2d grid_sampler_3d
+    upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_trilinear3d
+""")
+SAMPLERS_BACKWARD = frozenset(f"{name}_backward" for name in SAMPLERS)
+POSITIONING = SAMPLERS | SAMPLERS_BACKWARD | {"affine_grid_generator"}
+
 # Their results after the first are statistics for the backward pass, which devices keep in fp32.
 NORMS = _names("""
     _fused_rms_norm _native_batch_norm_legit _native_batch_norm_legit_no_training native_batch_norm
@@ -83,9 +91,8 @@ KERNELS = GATHERING | _names("""
     max_pool2d_with_indices_backward max_pool3d_with_indices_backward mul native_dropout
     native_dropout_backward nll_loss2d_backward nll_loss_backward normal rand rand_like randn
     randn_like reflection_pad1d_backward reflection_pad2d_backward replication_pad1d_backward
-    replication_pad2d_backward sqrt sub uniform upsample_bicubic2d upsample_bicubic2d_backward
-    upsample_bilinear2d upsample_bilinear2d_backward upsample_linear1d upsample_linear1d_backward
-    upsample_nearest1d_backward upsample_nearest2d_backward
+    replication_pad2d_backward sqrt sub uniform upsample_nearest1d_backward
+    upsample_nearest2d_backward
 """)
 
 # Random ops whose numbers depend on the dtype.

@@ -50,6 +50,13 @@ class Mixed:
             for own, weight in module.named_parameters(recurse=False):
                 name = f"{layer}.{own}".lstrip(".")
                 if self.precision.format_of(name, weight):
+                    # Each call loads an offloaded weight anew, into memory that is not listed.
+                    hook = getattr(module, "_hf_hook", None)
+                    if weight.is_meta or getattr(hook, "offload", False):
+                        raise LabError(
+                            f"weights: {name} is offloaded, and a format applies only to weights "
+                            "that stay in memory. Load the model without offloading."
+                        )
                     if weight.nbytes != weight.untyped_storage().nbytes():
                         raise LabError(
                             f"weights: {name} shares its memory with other tensors. Clone it."

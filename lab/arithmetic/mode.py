@@ -54,7 +54,7 @@ class ArithmeticMode(TorchDispatchMode, ABC):
 
     def __exit__(self, *raised: Any) -> None:
         with self._entered.pop():
-            super().__exit__(*raised)  # type: ignore[no-untyped-call]
+            super().__exit__(*raised)
 
     @abstractmethod
     def rounded(self, tensor: Tensor) -> Tensor:
@@ -74,6 +74,10 @@ class ArithmeticMode(TorchDispatchMode, ABC):
 
     def add_up_inside(self, call: Call, result: Tensor) -> None:
         """What the sums inside a kernel do to its result. An emulation leaves them be."""
+
+    def attend_at_once(self, call: Call) -> tuple[Tensor, ...] | None:
+        """A fused attention kernel's results, if this mode can have them without its steps."""
+        return None
 
     def __torch_dispatch__(
         self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None

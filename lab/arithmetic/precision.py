@@ -16,8 +16,10 @@ from lab.files.paths import AnyPath
 from lab.files.reading import reading
 from lab.files.writing import atomic_write
 from lab.formats import INTEGER_BITS, BlockFormat
+from lab.formats.grouped import WeightSpec
 from lab.requests import Arithmetic, get_arithmetic
 from lab.requests.base import suggestion
+from lab.requests.catalogue import split_weights
 
 _T = TypeVar("_T")
 
@@ -52,7 +54,9 @@ class Precision(Arithmetic):
             WeightFormat.of(format)
         members = dict.fromkeys(each.name for each in (usual, *others.values()))
         stored = "/".join(dict.fromkeys(filter(None, formats.values())))
-        name = f"mixed {'/'.join(members)}" + f", weights {stored}" * bool(stored)
+        name = f"mixed {'/'.join(members)}"
+        if stored:
+            name = f"{name if others else usual.name}, weights {stored}"
         fields = {**dict(coarsest([usual, *others.values()])), "name": name[:80]}
         super().__init__(**fields, default=usual, overrides=others, weights=formats)
 
@@ -73,6 +77,10 @@ class Precision(Arithmetic):
             raise LabError("weights: these are for modules. lab.plan quantises an ONNX file's.")
         self.require([*modules, *modules.values()])
         return Precision(self.default, {name: self.of(name, of) for name, of in modules.items()})
+
+    def weight_spec(self, name: str) -> WeightSpec | None:
+        format = _look_up(self.weights, [name], None)
+        return WeightSpec.of(format) if format else self.of(name).weight_spec(name)
 
     def format_of(self, name: str, weight: Tensor) -> WeightFormat | None:
         """The format in which the parameter of this name is stored, if it has one."""
@@ -119,6 +127,12 @@ class Precision(Arithmetic):
 
     def __repr__(self) -> str:
         return "Precision({default!r}, {overrides!r}, weights={weights!r})".format(**self.to_dict())
+
+
+def declared_arithmetic(given: Any) -> Arithmetic:
+    """`get_arithmetic` for a model, where `int4` or `bf16+nf4` also names its weights' format."""
+    arithmetic, weights = split_weights(given)
+    return Precision(arithmetic, weights={"": weights.name}) if weights else arithmetic
 
 
 def coarsest(arithmetics: Iterable[Arithmetic]) -> Arithmetic:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from lab.arithmetic import kinds
-from lab.arithmetic.calls import Call, complexes, plain_name, tensors_in
+from lab.arithmetic.calls import Call, complexes, floats, plain_name, tensors_in
 from lab.arithmetic.contractions import CONTRACTIONS
 from lab.arithmetic.decompositions import ATTENTION, WRITTEN_OUT, steps_of
 from lab.arithmetic.internals import OpOverload, cpu_kernel, is_composite
@@ -32,12 +32,13 @@ def kernel(mode: ArithmeticMode, call: Call) -> Any:
 
 
 def summing(mode: ArithmeticMode, call: Call) -> Any:
-    """A kernel whose own sums err too: an FFT, a distance, or a sum of complex terms."""
+    """A kernel that errs inside too: an FFT, a distance, an interpolation or a complex sum."""
     call = mode.read(call)
-    result = call.run()
-    mode.add_up_inside(call, result)
-    mode.store(result, call)
-    return result
+    results = call.run()
+    for result in (*floats(results), *complexes(results)):
+        mode.add_up_inside(call, result)
+    mode.store(results, call)
+    return results
 
 
 def exact(mode: ArithmeticMode, call: Call) -> Any:
@@ -97,6 +98,8 @@ def compound(mode: ArithmeticMode, call: Call) -> Any:
 def attention(mode: ArithmeticMode, call: Call) -> Any:
     """One kernel with matmuls inside, which must still round their operands."""
     steps = ATTENTION[call.name]
+    if (at_once := mode.attend_at_once(call)) is not None:
+        return at_once
     if mode.opens_compound_ops:
         with mode:
             return steps(call)
@@ -137,7 +140,7 @@ _BY_NAME: dict[str, Rule] = {
     **dict.fromkeys(kinds.EXACT, exact),
     **dict.fromkeys(kinds.KERNELS, kernel),
     **dict.fromkeys(kinds.SUMS | kinds.MEANS, reduction),
-    **dict.fromkeys(kinds.FOURIER | kinds.DISTANCES, summing),
+    **dict.fromkeys(kinds.FOURIER | kinds.DISTANCES | kinds.POSITIONING, summing),
     **dict.fromkeys(kinds.COMPOUND, compound),
     **dict.fromkeys(kinds.WRAPPERS, wrapper),
     **dict.fromkeys(WRITTEN_OUT, written_out),

@@ -1,7 +1,6 @@
 """The protocol of a backend. Its defaults are those of eager torch."""
 
 import time
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -10,11 +9,13 @@ from typing import Any, ClassVar, Literal, TypeVar
 import torch
 from torch import Tensor, nn
 
+from lab.arithmetic.internals import without_modes
+from lab.engine.budget.promotion import promoted
+from lab.engine.tape.trees import rebuilt
 from lab.formats import Format
-from lab.models.copies import copy_module
-from lab.models.trees import rebuilt
+from lab.frontends.pytorch.copies import copy_module
+from lab.frontends.pytorch.devices import device_name
 from lab.requests import Arithmetic
-from lab.verdict.promotion import promoted
 
 Tree = TypeVar("Tree")
 Tensors = dict[str, Tensor]
@@ -57,6 +58,11 @@ class Backend:
         """The format of activations and gradients."""
         return self.arithmetic.storage_format
 
+    @property
+    def devices(self) -> list[str]:
+        """The name of its device, unless that is the CPU."""
+        return [] if self.device == "cpu" else [device_name(torch.device(self.device))]
+
     def prepare(self, function: Function) -> Function:
         """The function, ready to run here. Raises UnavailableError if this machine cannot."""
         return function
@@ -94,16 +100,15 @@ class Backend:
 
     def adopt(self, module: nn.Module, dtype: torch.dtype | None = None) -> nn.Module:
         """A copy of the module that runs here."""
-        copy = copy_module(module)
+        copy = copy_module(module, to_cpu=self.device == "cpu")
         copy.zero_grad()
-        return copy.cpu().to(dtype or self.dtype).to(self.device)
+        return copy.to(dtype or self.dtype).to(self.device)
 
 
 @contextmanager
 def isolated() -> Iterator[None]:
-    """Without the caller's autocast, and without torch's warnings."""
-    with warnings.catch_warnings(), torch.autocast("cpu", enabled=False):
-        warnings.filterwarnings("ignore", module="torch")
+    """Without the caller's emulation or autocast, which would round the reference too."""
+    with without_modes(), torch.autocast("cpu", enabled=False):
         yield
 
 

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from lab.backends.base import Backend, Function
-from lab.backends.eager import DTYPES
+from lab.engine.budget.reference import NATIVE
 from lab.errors import UnavailableError
+from lab.frontends.pytorch.sums import sums_in_fp32
 from lab.requests import get_arithmetic
 
 NAMES = ("cuda-fp32", "cuda-tf32", "cuda-fp16", "cuda-bf16")
@@ -19,7 +20,7 @@ _SWITCHES: Any = torch.backends  # whose attributes are made at run time
 
 def load(name: str) -> Backend:
     precision = name.removeprefix("cuda-")
-    dtype = torch.float32 if precision == "tf32" else DTYPES[precision]
+    dtype = torch.float32 if precision == "tf32" else NATIVE[precision]
     return Cuda(name, get_arithmetic(precision), dtype, "cuda")
 
 
@@ -53,7 +54,7 @@ class _Mode(ExitStack):
 def _pass(precision: str, seed: int) -> Iterator[None]:
     with ExitStack() as undo:
         _set_fp32_precision(precision, undo)
-        _sum_in_fp32(undo)
+        undo.enter_context(sums_in_fp32())
         undo.enter_context(torch.autocast("cuda", enabled=False))
         undo.callback(torch.cuda.set_rng_state, torch.cuda.get_rng_state())
         torch.cuda.manual_seed(seed)  # CUDA has a generator of its own
@@ -73,16 +74,6 @@ def _set_fp32_precision(precision: str, undo: ExitStack) -> None:
     for switch in (_SWITCHES.cuda.matmul, root.conv, root.rnn):
         if switch.fp32_precision != precision:
             _set(switch, "fp32_precision", precision, undo)
-
-
-def _sum_in_fp32(undo: ExitStack) -> None:
-    """By default cuBLAS may add partial sums in 16 bits, which the declared arithmetics do not."""
-    matmul = _SWITCHES.cuda.matmul
-    _set(matmul, "allow_fp16_accumulation", False, undo)
-    for half in ("fp16", "bf16"):
-        name = f"allow_{half}_reduced_precision_reduction"
-        if getattr(matmul, name):  # a write would also reset the choice of split-K made with False
-            _set(matmul, name, False, undo)
 
 
 def _set(owner: Any, name: str, value: Any, undo: ExitStack) -> None:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from lab.backends.base import Backend, Function, Tensors
-from lab.graphs.export import export_bytes
-from lab.graphs.session import Session
+from lab.frontends.onnx.exporting.export import export_bytes
+from lab.frontends.onnx.runtimes.session import Session
 from lab.requests import get_arithmetic
 from lab.results import role_of
 

@@ -17,13 +17,14 @@ from lab.arithmetic.calls import tensors_in
 from lab.arithmetic.internals import OpOverload, TorchDispatchMode
 from lab.check_files.sizes import Sizes, resized, scaled_down, sizes_in
 from lab.check_files.source import Source
+from lab.engine.budget.promotion import repeatable
+from lab.engine.tape import trees
 from lab.errors import LabError
 from lab.files import limits
-from lab.models import trees
-from lab.models.arguments import Inputs, as_array, as_tensor
-from lab.models.copies import copy_module
-from lab.models.modules import Modules
-from lab.verdict.promotion import repeatable
+from lab.frontends.pytorch.arguments import Inputs, as_array, as_tensor
+from lab.frontends.pytorch.copies import copy_module
+from lab.frontends.pytorch.modules import Modules
+from lab.frontends.pytorch.offloading import hooks_of
 
 _REQUIRED = ("candidate", "reference", "inputs")
 
@@ -50,12 +51,14 @@ class Problem:
         if dtype is None and device is None:
             return self
         candidate = self.candidate
-        if isinstance(candidate, nn.Module) and _share_weights(candidate, self.reference):
+        if isinstance(candidate, nn.Module) and (
+            hooks_of(candidate) or _share_weights(candidate, self.reference)
+        ):
             candidate = copy_module(candidate)
         try:
             Modules(candidate).to(device=device, dtype=dtype)
             return replace(self, candidate=candidate, inputs=trees.rebuilt(self.inputs, moved))
-        except (RuntimeError, AssertionError, ImportError) as error:
+        except (RuntimeError, AssertionError, ImportError, TypeError) as error:
             raise LabError(f"device: torch cannot use {device!r} here: {error}") from None
 
 
@@ -76,9 +79,9 @@ class Files:
         is_swapped = first.is_solution and not second.is_solution
         return cls(second, first, seed) if is_swapped else cls(first, second, seed)
 
-    def build(self, sizes: Sizes) -> Problem:
-        """Run the files, with some of their sizes changed."""
-        defined = self._run(sizes)
+    def build(self, sizes: Sizes, **replaced: Any) -> Problem:
+        """Run the files, with some of their sizes changed and some of their names replaced."""
+        defined = self._run(sizes) | replaced
         if self.solution is None:
             self._require(defined, *_REQUIRED)
             sides = defined["candidate"], defined["reference"]
@@ -128,16 +131,14 @@ class Files:
                 reference = defined["reference"]
             else:
                 reference = self._model(defined, defined["Model"], self.first)
-            inputs, weights = (
-                Inputs.of(self._inputs(defined), reference),
-                Modules(reference).state(),
-            )
+            inputs = Inputs.of(self._inputs(defined), reference)
+            weights = Modules(reference).floats()
             largest = _Largest()
             with self.first.blamed(), largest:
                 if forward:
                     args, kwargs = inputs.arguments(inputs.tensors)
                     reference(*args, **kwargs)
-        return largest.size + sum(t.numel() for t in (*inputs.tensors.values(), *weights.values()))
+        return largest.size + sum(t.numel() for t in (*inputs.tensors.values(), *weights))
 
     def _run(self, sizes: Sizes) -> dict[str, Any]:
         with _seeded(self.seed):
@@ -177,7 +178,7 @@ class Files:
 
 
 def _share_weights(first: Any, second: Any) -> bool:
-    return not set(Modules(first).state().values()).isdisjoint(Modules(second).state().values())
+    return not Modules(first).floats().isdisjoint(Modules(second).floats())
 
 
 @contextmanager

@@ -7,7 +7,7 @@ import symtable
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import invalidate_caches
@@ -18,6 +18,7 @@ from typing import Any
 
 from lab.errors import LabError, first_line
 from lab.files import limits
+from lab.files.outputs import note_inputs
 from lab.files.paths import AnyPath, as_path
 
 _neighbours: set[str] = set()  # the modules that the last check took from its own folders
@@ -30,7 +31,7 @@ class Source:
 
     @classmethod
     def read(cls, name: AnyPath) -> Source:
-        path = as_path(name)
+        note_inputs(path := as_path(name))
         try:
             limits.TEXT_BYTES.check(path.stat().st_size, str(name))
             text = decode_source(path.read_bytes())
@@ -60,7 +61,8 @@ class Source:
 
     def run(self, tree: ast.Module, inherited: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Its globals. It runs as an import would, so without its `__main__` block."""
-        module = ModuleType(f"_check_{self.path.stem}{'_solution' * bool(inherited)}")
+        suffix = "_solution" if inherited else ""
+        module = ModuleType(f"_check_{self.path.stem}{suffix}")
         vars(module).update({n: v for n, v in (inherited or {}).items() if not n.startswith("__")})
         module.__file__ = str(self.path)
         sys.modules[module.__name__] = module  # where dataclasses and Triton look for it
@@ -73,9 +75,9 @@ class Source:
         """What its code raises becomes a LabError with the line."""
         try:
             yield
-        except (LabError, MemoryError):
+        except (LabError, MemoryError, KeyboardInterrupt, SystemExit):
             raise
-        except Exception as error:
+        except BaseException as error:  # which is all that pytest's skips and failures are
             frames = traceback.extract_tb(error.__traceback__)
             lines = [f", line {f.lineno}" for f in frames if f.filename == str(self.path)]
             said = f"{type(error).__name__}: {first_line(error).rstrip('.')}"
@@ -84,7 +86,10 @@ class Source:
 
 @contextmanager
 def importing_beside(*sources: Source) -> Iterator[None]:
-    """The files can import their neighbours, which are read afresh for each check."""
+    """The files can import their neighbours, which are read afresh for each check.
+
+    If they change the working folder, it is changed back afterwards.
+    """
     for name in _neighbours:
         sys.modules.pop(name, None)
     _neighbours.clear()
@@ -94,7 +99,8 @@ def importing_beside(*sources: Source) -> Iterator[None]:
     invalidate_caches()
     try:
         sys.dont_write_bytecode = True  # its stamp misses an edit within the same second
-        yield
+        with chdir(Path.cwd()):
+            yield
     finally:
         sys.path[:], sys.dont_write_bytecode = path, wrote_none
         _neighbours.update(name for name in sys.modules.keys() - known if _is_from(name, folders))

@@ -14,6 +14,7 @@ from lab.cli.options import (
     arithmetic_option,
     examples,
     finish,
+    ignore_option,
     json_option,
     outputs_among,
     reports_option,
@@ -23,8 +24,15 @@ from lab.cli.options import (
 from lab.errors import LabError
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from lab.progress import Progress
     from lab.results import Result
+
+
+def _token_ids(_context: Any, _option: Any, text: str | None) -> list[str] | None:
+    """As engines print them: with commas or spaces, and perhaps in brackets."""
+    return None if text is None else text.strip().strip("[]()").replace(",", " ").split()
 
 
 @click.command(
@@ -32,6 +40,7 @@ if TYPE_CHECKING:
         "check softmax.py --probe --dtype bf16",
         "check 19_ReLU.py my_relu.py --scale-to 1e6",
         "check KernelBench/level1 runs/mine --scale-to 1e6 --report kernels.csv",
+        "check dumps.safetensors --reference Llama-3.1-8B --token-ids 128000,9906,1917",
     )
 )
 @argument("file")
@@ -39,8 +48,12 @@ if TYPE_CHECKING:
 @option("--probe", is_flag=True, help="Search for an input that tells the two apart.")
 @option("--dtype", metavar="NAME", help="Cast inputs and the candidate: fp64, fp32, fp16 or bf16.")
 @option("--device", metavar="NAME", help="Move them there, such as to cuda.")
+@option("--reference", metavar="MODEL", help="A transformers model's folder or name on the hub.")
+@option("--prompt", metavar="TEXT", help="That model's input.")
+@option("--token-ids", metavar="1,2,3", callback=_token_ids, help="In place of a prompt.")
 @arithmetic_option
 @option("--gradients/--no-gradients", default=None, help="By default, as the file says.")
+@ignore_option
 @option("--scale-to", type=float, metavar="N", help="Halve the file's sizes down to N elements.")
 @option("--seed", type=int, help="Of the file's weights and inputs, and of the check.")
 @option("--timeout", type=float, metavar="SECONDS", help="For each file. In a folder, 600.")
@@ -58,13 +71,18 @@ def check(workers: int | None, ray: str | None, **fields: Any) -> None:
 
     Either may be a folder. Each file then runs in a process of its own, so that one which crashes
     or hangs costs only its own row.
+
+    With --reference, FILE may also be the activations that an engine dumped.
     """
     outputs = outputs_among(fields)
 
     def work(progress: Progress) -> Result:
+        from lab.files.paths import as_path
         from lab.jobs.check_folder import check_folder, is_folder
         from lab.requests import Check
 
+        if fields["reference"] and not _is_code(as_path(fields["file"])):
+            fields["dumps"] = fields.pop("file")
         request = Check(**{name: value for name, value in fields.items() if value is not None})
         if is_folder(request):
             return check_folder(request, progress, workers=workers, ray=ray)
@@ -75,6 +93,10 @@ def check(workers: int | None, ray: str | None, **fields: Any) -> None:
         return lab.run(request, progress)
 
     finish(work, **outputs)
+
+
+def _is_code(path: Path) -> bool:
+    return path.suffix == ".py" or any(path.rglob("*.py"))
 
 
 def _load_engine() -> None:

@@ -7,13 +7,17 @@ import click
 
 import lab
 from lab.cli.check import check
+from lab.cli.consistency import consistency
 from lab.cli.diff import diff
+from lab.cli.logprobs import logprobs
 from lab.cli.onnx import onnx
 from lab.cli.options import examples
+from lab.cli.parallel import parallel
 from lab.cli.plan import plan
 from lab.cli.runs import run, show
 from lab.cli.serve import serve
 from lab.cli.sweep import sweep
+from lab.cli.weights import weights
 
 
 def main() -> None:
@@ -23,7 +27,20 @@ def main() -> None:
 
 
 @click.group(
-    commands=[serve, check, run, diff, onnx, plan, sweep, show],
+    commands=[
+        serve,
+        check,
+        consistency,
+        logprobs,
+        parallel,
+        run,
+        diff,
+        weights,
+        onnx,
+        plan,
+        sweep,
+        show,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog=examples("app", "diff device.npz golden.npz", "onnx model.onnx --report model.html"),
 )

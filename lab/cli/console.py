@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import chdir, contextmanager, redirect_stdout
 from pathlib import Path
 
 from rich import box
@@ -15,6 +15,8 @@ from rich.text import Text
 import lab
 from lab import report
 from lab.errors import LabError
+from lab.files.outputs import note_inputs, writing_to
+from lab.files.paths import as_path
 from lab.progress import Progress
 from lab.progress_bar import progress_bar
 from lab.report.documents import suffix_of
@@ -22,6 +24,7 @@ from lab.report.sections import findings
 from lab.report.tables import gravest_first, summary_table, tensor_table
 from lab.report.text import number
 from lab.results import Result, Table, Verdict
+from lab.results.sharing import shareable
 
 STATUS = {Verdict.ROUNDING: 0, Verdict.MISMATCH: 1, Verdict.INCONCLUSIVE: 3}
 _COLOURS = {"rounding": "green", "mismatch": "red", "inconclusive": "yellow", "failed": "yellow"}
@@ -36,26 +39,33 @@ def conclude(
     reports: Sequence[Path],
     save: Path | None = None,
     reproducer: Path | None = None,
+    also_written: Sequence[Path] = (),
+    inputs: object = (),
 ) -> int:
-    """Do the work, print and write its results, and give the exit status."""
+    """Do the work, print and write its results, and give the exit status.
+
+    No output may be among `inputs` or what the work reads. `also_written` are the work's own.
+    """
     for path in reports:
         suffix_of(path)
-    for path in filter(None, [*reports, save]):  # before the work, so that none is lost
-        if not path.parent.is_dir() or path.is_dir():
-            raise LabError(f"Cannot write {path}. Choose a file name in a folder that exists.")
+    outputs = [*reports, *filter(None, [save]), *also_written]
     if reproducer:
         from lab.reproducers.folder import check_destination
 
-        check_destination(reproducer)
-    with progress_bar(after=0) as progress, _output_to_stderr():
-        results = work(progress)
+        outputs += check_destination(as_path(reproducer), beside=outputs)
+    # The user's code may change the working folder, and the outputs must not move with it.
+    with writing_to(*outputs), chdir(Path.cwd()):
+        note_inputs(inputs)
+        with progress_bar(after=0) as progress, _output_to_stderr():
+            results = work(progress)
+    shared = [shareable(result) for result in results]
     try:
         if save:
             results[0].save(save)
         for path in reports:
-            report.write(results, path)
+            report.write(shared, path)
     finally:
-        _write(report.render(results, ".json") if as_json else "".join(map(_text, results)))
+        _write(report.render(shared, ".json") if as_json else "".join(map(_text, shared)))
     if reproducer and results[0].verdict is Verdict.MISMATCH:
         print(inert(_reproduced(results[0], reproducer)), file=sys.stderr)
     return STATUS[Verdict.worst(result.verdict for result in results)]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from click import option
+from click import get_current_context, option
 
 import lab
 from lab.errors import LabError, first_line
@@ -39,6 +39,12 @@ reproducer_option = option(
     "--reproducer", type=Path, metavar="DIR", help="Write a mismatch's culprit there, as a script."
 )
 arithmetic_option = option("--arithmetic", metavar="NAME", help="Such as bf16 or a100-tf32.")
+ignore_option = option(
+    "--ignore",
+    multiple=True,
+    metavar="PATTERN",
+    help="Waive the entries of this name, in which * is any text. Repeatable.",
+)
 
 
 def examples(*lines: str) -> str:
@@ -51,16 +57,30 @@ def finish(
     reports: Sequence[Path],
     save: Path | None = None,
     reproducer: Path | None = None,
+    also_written: Sequence[Path] = (),
 ) -> NoReturn:
-    """A failure must never exit with 1, which would read as a mismatch."""
+    """Run a command's work and exit. A failure never exits with 1, which would read as a mismatch.
+
+    Every other argument or option that names a file or folder counts as an input, which no output
+    may replace. If the work itself writes a file, call its option `output` and list it in
+    `also_written`.
+    """
     from lab.cli.console import conclude, inert
 
     def several(progress: Progress) -> Sequence[Result]:
         return found if isinstance(found := work(progress), Sequence) else [found]
 
     try:
-        places = {"save": save, "reproducer": reproducer}
-        raise SystemExit(conclude(several, as_json=as_json, reports=reports, **places))
+        given = get_current_context().params
+        status = conclude(
+            several,
+            as_json=as_json,
+            reports=reports,
+            save=save,
+            reproducer=reproducer,
+            also_written=also_written,
+            inputs=[value for name, value in given.items() if name not in (*_OUTPUTS, "output")],
+        )
     except LabError as error:
         problem = str(error)
     except MemoryError:
@@ -70,6 +90,10 @@ def finish(
     except Exception as error:
         traceback.print_exc()
         problem = f"The lab itself failed, with {type(error).__name__}: {first_line(error)}"
+    except BaseException as error:  # the user's code called sys.exit or pytest.skip, for instance
+        problem = f"The code that was checked raised {type(error).__name__}: {first_line(error)}"
+    else:
+        raise SystemExit(status)
     print(f"Error: {inert(problem)}", file=sys.stderr)
     if as_json:
         print(json.dumps({"error": problem}))

@@ -49,18 +49,16 @@ def plan(
     The exit status is 0 if the goal is met, 1 if it is missed, and 3 with no real samples.
     """
     given = {name: value for name, value in fields.items() if value is not None}
+    path = output or Path(f"{Path(given['model']).stem}.{given['precision']}.onnx")
 
     def work(progress: Progress) -> Result:
-        from lab.experiments.plan import checked_output
         from lab.files import atomic_write
 
         goals = [name for name in ("snr", "kl", "top1") if name in given] or ["snr"]
         if len(goals) > 1:
             raise LabError(f"Give one goal, not --{' and --'.join(goals)}.")
-        name = f"{Path(given['model']).stem}.{given['precision']}.onnx"
-        path = checked_output(output or name, given["model"])
         result = lab.run({"kind": "plan", "goal": goals[0], **given}, progress)
         atomic_write(path, *result.files.values())
         return result.model_copy(update={"notes": (f"It is written to {path}.", *result.notes)})
 
-    finish(work, as_json, reports, save)
+    finish(work, as_json, reports, save, also_written=[path])

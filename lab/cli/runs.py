@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 from click import argument
@@ -17,9 +17,6 @@ from lab.cli.options import (
     reproducer_option,
     save_option,
 )
-
-if TYPE_CHECKING:
-    pass
 
 
 @click.command(epilog=examples("run fold.toml --report fold.html", "run earlier.lab --json"))

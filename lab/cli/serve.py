@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import socket
 import sys
 from pathlib import Path
 
@@ -18,13 +19,14 @@ from lab.cli.options import examples
 )
 @option("--port", type=click.IntRange(1, 65535), help="By default 8501 or the next free.")
 @option("--host", default="127.0.0.1", help="Anyone who can reach it can use the app.")
+@option("--name", help="The host name in users' browsers, if it is not this machine's own.")
 @option("--browser/--no-browser", default=True, help="Open the app in a browser.")
 @option(
     "--folder",
     type=click.Path(exists=True, file_okay=False, resolve_path=True),
     help="The app may open the models and run the check files under it, and no others.",
 )
-def serve(port: int | None, host: str, browser: bool, folder: str | None) -> None:
+def serve(port: int | None, host: str, name: str | None, browser: bool, folder: str | None) -> None:
     """Start the app, on this machine only unless --host says otherwise."""
     if folder:
         from lab.files.local import FOLDER
@@ -38,7 +40,14 @@ def serve(port: int | None, host: str, browser: bool, folder: str | None) -> Non
     script = (package.parent if in_checkout else package / "_app") / "app.py"
     command = [sys.executable, "-P", "-m", "streamlit", "run", str(script)]
     command += [f"--server.address={host or '127.0.0.1'}", "--browser.gatherUsageStats=false"]
-    command += [f"--server.port={port}"] * bool(port) + ["--server.headless=true"] * (not browser)
+    if host in ("0.0.0.0", "::"):  # given no name, Streamlit asks outside hosts for an address
+        name = name or socket.gethostname()
+    if name:
+        command.append(f"--browser.serverAddress={name}")
+    if port:
+        command.append(f"--server.port={port}")
+    if not browser:
+        command.append("--server.headless=true")
     if os.name == "nt":  # where exec would detach the server from the console
         import subprocess
 

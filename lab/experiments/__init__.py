@@ -8,11 +8,15 @@ from lab.results import Result
 
 _MODULES = {
     "check": "check_file",
+    "consistency": "consistency",
     "diff": "diff",
     "export": "export",
     "formats": "formats",
+    "parallel": "parallel",
+    "logprobs": "logprobs",
     "plan": "plan",
     "training": "train",
+    "weights": "weights",
     "your_model": "your_model",
 }
 

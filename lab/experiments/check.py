@@ -1,42 +1,59 @@
 """`lab.check` and `lab.record`: the verdict on the user's own function, model or dumps."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from lab.analysis.exhibits import layer_exhibits
-from lab.analysis.judge import conclude, verdict_of
 from lab.arithmetic.emulation import checked_seed
-from lab.arithmetic.mode import active_mode, eagerly
+from lab.arithmetic.mode import active_mode
+from lab.arithmetic.precision import declared_arithmetic
+from lab.engine.budget.promotion import exclusively
+from lab.engine.judge.driver import Examination
+from lab.engine.judge.exhibits import layer_exhibits
+from lab.engine.tape.masks import Mask
 from lab.errors import LabError
-from lab.models.arguments import Inputs, as_tensor
-from lab.models.dumps import Dumps, examine_dumps, recorded, write_dumps
-from lab.models.examination import Examination, examine
-from lab.models.frameworks import on_tensors
-from lab.models.masks import Mask
-from lab.models.trial import Trial
+from lab.experiments.check_quantised import FORWARD_ONLY, check_quantised, stored_weights
+from lab.experiments.pretrained import as_reference
+from lab.frontends.dumps.activations import examine_dumps
+from lab.frontends.dumps.files import Dumps, recorded, write_dumps
+from lab.frontends.dumps.mlx_run import (
+    as_tensors,
+    is_mlx,
+    recorded_mlx,
+    stored_mlx,
+    watched_kernels,
+)
+from lab.frontends.parallel.check import check_step, holds_a_step
+from lab.frontends.parallel.examination import Terms
+from lab.frontends.pytorch.arguments import Inputs, as_tensor
+from lab.frontends.pytorch.departure import find_departure
+from lab.frontends.pytorch.explanations import with_further_causes
+from lab.frontends.pytorch.frameworks import on_tensors
+from lab.frontends.pytorch.second_looks import examine_thoroughly, with_padding_tested
+from lab.frontends.pytorch.trial import Trial
 from lab.progress import SILENT, Listener, Progress
 from lab.progress_bar import progress_bar
-from lab.requests import Arithmetic, get_arithmetic
-from lab.results import Cause, Result, Verdict
-from lab.verdict.promotion import EXCLUSIVE
+from lab.requests import Arithmetic
+from lab.results import Result, Verdict
+from lab.results.environment import environment
+from lab.results.ledger import Waivers
 
 
 def check(
     candidate: Callable[..., Any] | Dumps,
-    reference: Callable[..., Any],
+    reference: Callable[..., Any] | str | PathLike[str],
     inputs: Any,
     arithmetic: str | Arithmetic | Mapping[str, Any] | None = None,
     *,
     gradients: bool | None = None,
     mask: Any = None,
+    ignore: Collection[str] = (),
+    weights: Any = None,
     seed: int = 0,
     progress: Progress | Listener | None = None,
 ) -> Result:
@@ -47,21 +64,60 @@ def check(
 
     Args:
         candidate: Any callable, or the activations that it dumped: a dict, a file or a folder.
+            A folder may also hold the ranks of a step, from `lab.recording` or SGLang.
+            A GGUF model is run by llama.cpp, and a `.onnx` file gets `check_onnx`'s answer.
         reference: A torch function or module, or a NumPy or JAX function. It is run in float64.
+            Or a transformers model's folder or name on the hub, whose weights stay on the disk.
         inputs: A tuple of arguments, or a dict of named ones.
-        arithmetic: What the candidate claims to compute in. By default, the coarsest dtype among
-            the inputs, or else among its weights.
+        arithmetic: What the candidate claims to compute in. By default, each layer is judged in
+            the dtypes that it computed in, if its inputs or weights have one as coarse.
         gradients: By default, those of every input and parameter that requires one. False judges
             the forward pass alone, and True also asks for those of all floating-point inputs.
         mask: True where a position counts, such as a batch's `attention_mask`.
+        ignore: Patterns for what need not be judged, such as `["grad(*.bias)"]`. They cover
+            outputs, gradients, writes, weights and layers, by their names in the ledger.
+        weights: For dumps, the converted or quantised checkpoint that the engine ran. It is
+            audited, as a quantised candidate's own weights are, and the dumps are judged on it.
         seed: Fixes the upstream gradient, the noise and any dropout.
         progress: Called with the share done, a text and None. By default, a long check draws a
             bar in a terminal or a notebook.
     """
-    is_dump = isinstance(candidate, Mapping | str | PathLike)
-    check_arguments(candidate, reference, gradients, is_dump)
+    if isinstance(candidate, str | PathLike) and Path(candidate).suffix.lower() == ".onnx":
+        from lab.frontends.onnx.check import check_onnx  # its imports are slow
+
+        if gradients or mask is not None or weights is not None:
+            raise LabError("An ONNX file takes no gradients=True, mask or weights. Leave them out.")
+        original: Any = reference  # a module or another file, as `check_onnx` will insist
+        with progress_bar(progress) as report:
+            return check_onnx(
+                candidate, inputs, original, arithmetic, ignore=ignore, seed=seed, progress=report
+            )
+    reference, label = as_reference(reference), name_of(candidate)
+    if runs_mlx := is_mlx(candidate):
+        assert callable(candidate)
+        inputs = as_tensors(inputs)
+        with watched_kernels() as used:
+            dumps = recorded_mlx(candidate, Inputs.of(inputs, reference))
+        weights = stored_mlx(candidate, reference, dumps, used) if weights is None else weights
+        candidate = dumps
+    is_dump, is_step = isinstance(candidate, Mapping | str | PathLike), holds_a_step(candidate)
+    check_arguments(candidate, reference, None if is_step else gradients, is_dump)
     seed, arguments = checked_seed(seed), Inputs.of(inputs, reference)
-    declared = None if arithmetic is None else get_arithmetic(arithmetic)
+    declared = None if arithmetic is None else declared_arithmetic(arithmetic)
+    waivers = Waivers.of(ignore)
+    if (stored := stored_weights(candidate, weights, reference, declared)) is not None:
+        if gradients or is_step:
+            raise LabError("gradients: a quantised model is judged on the forward pass alone.")
+        names = label, name_of(reference)
+        function = on_tensors(reference, arguments, is_reference=True)
+        setting = function, arguments, declared, seed, _mask(mask), waivers
+        with exclusively(), progress_bar(progress) as report:
+            return check_quantised(candidate, stored, *setting, names, report, is_run=runs_mlx)
+    if is_step:
+        terms = Terms(reference, arguments, declared, seed, _mask(mask), waivers)
+        title = f"{name_of(candidate)} against {name_of(reference)}"
+        with exclusively(), progress_bar(progress) as report:
+            return check_step(candidate, title, terms, report, gradients=gradients is not False)
     if gradients:
         arguments.require_gradients()
 
@@ -71,24 +127,38 @@ def check(
             on_tensors(reference, arguments, is_reference=True),
         )
 
-    def facts(kept: Mask, report: Progress = SILENT) -> Examination:
-        if not callable(candidate):
-            return examine_dumps(candidate, reference, arguments, declared, seed, kept, report)
-        report(0, "Running the candidate")
+    def new_trial(kept: Mask, waivers: Waivers = waivers, **options: Any) -> Trial:
         trains = gradients is not False
-        run = partial(Trial, *sides, arguments, declared, seed, gradients=trains, mask=kept)
-        return _examined(run, report)
+        given = *sides, arguments, declared, seed
+        return Trial(*given, gradients=trains, mask=kept, waivers=waivers, **options)
 
-    with EXCLUSIVE, progress_bar(progress) as report:
-        found = facts(_mask(mask), report)
-        if mask is None and _verdict(found) is Verdict.MISMATCH:
-            found = _with_padding_tested(found, arguments, facts)
-    label = name_of(candidate)
-    outcome = conclude(label, "supplied", found.whole, found.layers, found.remarks)
-    ids = (t.shape for t in arguments.tensors.values() if t.dtype in (torch.int64, torch.int32))
-    exhibits = tuple(layer_exhibits(found.layers, label, next(ids, ())))
+    def examined(kept: Mask, report: Progress = SILENT) -> Examination:
+        if not callable(candidate):
+            given = candidate, reference, arguments, declared, seed, kept
+            found = examine_dumps(*given, waivers, report, is_whole=runs_mlx)
+            caveats = [*found.remarks.caveats, FORWARD_ONLY]
+            return found.with_remarks(caveats=caveats) if runs_mlx else found
+        report(0, "Running the candidate")
+        return examine_thoroughly(partial(new_trial, kept), report)
+
+    with exclusively(), progress_bar(progress) as report:
+        found = examined(_mask(mask), report)
+        if mask is None and found.verdict is Verdict.MISMATCH:
+            found = with_padding_tested(found, arguments, examined)
+        departure = None
+        if callable(candidate) and found.verdict is Verdict.MISMATCH:
+            departure = find_departure(partial(new_trial, _mask(mask)), found)
+    found = with_further_causes(found, arguments.token_shape)
+    outcome = found.outcome(label, "supplied")
+    exhibits = tuple(layer_exhibits(found.layers, label, arguments.token_shape))
+    if departure:
+        outcome = outcome.model_copy(update={"source": departure.source})
+        exhibits = (*exhibits, departure.ops)
     title = f"{label} against {name_of(reference)}"
-    return Result.of(title, [outcome], exhibits=exhibits, seed=seed).with_origin(
+    ran_on = environment(found.remarks.devices)
+    return Result.of(
+        title, [outcome], exhibits=exhibits, seed=seed, environment=ran_on
+    ).with_origin(
         "check",
         candidate=candidate,
         reference=reference,
@@ -96,6 +166,7 @@ def check(
         arithmetic=declared,
         gradients=gradients is not False,
         mask=_mask(mask),
+        waivers=waivers,
         seed=seed,
     )
 
@@ -117,70 +188,11 @@ def record(
     return tensors
 
 
-def _examined(run: Callable[[], Trial], progress: Progress) -> Examination:
-    """A compiled model shows no layers, so a fault in one is sought in an eager run."""
-    trial = run()
-    if trial.mask.kept is not None and all(
-        trial.mask.fitted(output.shape) is None for output in trial.run.outputs.tensors.values()
-    ):
-        raise LabError(
-            f"mask: its shape {tuple(trial.mask.kept.shape)} fits the first axes of no output. "
-            "Give one value for each position that the model returns."
-        )
-    found = examine(trial, progress)
-    if _verdict(found) is not Verdict.MISMATCH or not trial.candidate.is_compiled:
-        return found
-    with eagerly():
-        eager = examine(run(), progress.part(1, 1))
-    if not any(fault.layer for fault in eager.layers.faults):
-        return found
-    notes = [*found.remarks.notes, "It is compiled, so its layers were seen in an eager run."]
-    return Examination(found.whole, eager.layers, replace(found.remarks, notes=notes))
-
-
-def _with_padding_tested(
-    found: Examination, arguments: Inputs, facts: Callable[[Mask], Examination]
-) -> Examination:
-    """Right attention kernels differ at padded positions, which the user may not care about."""
-    for name, tensor in arguments.tensors.items():
-        is_mask = name.endswith("mask") and tensor.ndim == 2
-        if not is_mask or set(tensor.to_dense().unique().tolist()) != {0, 1}:
-            continue
-        try:
-            masked = facts(_mask(tensor))
-        except LabError:  # it masks something else
-            continue
-        if _culprit(masked) not in (None, _culprit(found)):
-            note = (
-                f"Positions that {name} masks differ from {_culprit(found)} on, and are left out."
-            )
-            return replace(
-                masked, remarks=replace(masked.remarks, notes=[note, *masked.remarks.notes])
-            )
-        if _verdict(masked) is not Verdict.ROUNDING:
-            continue
-        cause = Cause(
-            name="masked_positions",
-            text=f"only positions that {name} masks differ",
-            fix=f"If they do not count, pass mask={name}.",
-        )
-        return replace(found, remarks=replace(found.remarks, causes=[cause]))
-    return found
-
-
-def _culprit(found: Examination) -> str | None:
-    return next((fault.name for fault in found.layers.faults), None)
-
-
-def _verdict(found: Examination) -> Verdict:
-    return verdict_of(found.whole, found.layers, found.remarks.gap)
-
-
 def check_arguments(candidate: Any, reference: Any, gradients: Any, is_dump: bool) -> None:
     if not callable(reference):
         raise LabError(
-            f"The reference must be a function or module, not {type(reference).__name__}. "
-            "To compare two arrays, use lab.diff."
+            "The reference must be a function or module, or a transformers model's folder or name, "
+            f"not {type(reference).__name__}. To compare two arrays, use lab.diff."
         )
     if not callable(candidate) and not is_dump:
         raise LabError(
@@ -208,7 +220,7 @@ def _mask(mask: Any) -> Mask:
 
 
 def name_of(function: Any) -> str:
-    if isinstance(function, Mapping | str | PathLike):
+    if isinstance(function, Mapping | str | PathLike) and not callable(function):
         return "dumps" if isinstance(function, Mapping) else Path(function).absolute().name
     name: str = getattr(function, "__name__", type(function).__name__)
     return "function" if name == "<lambda>" else name

@@ -8,20 +8,43 @@ from typing import Any, Literal
 
 import numpy as np
 
-from lab.analysis import diff_sentences as sentences
-from lab.analysis.arrays import Standard
-from lab.analysis.columns import with_small_columns
-from lab.analysis.diff_findings import Finding, Pair
-from lab.analysis.digits import at_written_digits
+from lab.diffing import sentences
+from lab.diffing.arrays import Standard
+from lab.diffing.columns import (
+    with_counts,
+    with_small_columns,
+    with_titles_apart,
+    with_typed_values,
+    with_whole_columns,
+)
+from lab.diffing.digits import at_written_digits
+from lab.diffing.findings import Finding, Pair
 from lab.errors import LabError
-from lab.experiments.diff_sides import Side, is_path, pair_of, unread_of, with_baselines
+from lab.experiments.diff_ledger import (
+    apply_waivers,
+    skipped_entries,
+    unpaired_entries,
+    unread_entries,
+    with_advice,
+    with_extra_records,
+)
+from lab.experiments.diff_literals import Literals, split_literals
+from lab.experiments.diff_sides import (
+    Side,
+    is_path,
+    label_of,
+    pair_of,
+    with_baselines,
+)
+from lab.experiments.diff_tables import Tables
 from lab.experiments.example_dumps import example_dumps
 from lab.files import Hints
 from lab.files.layout import listed
-from lab.files.pairing import Pairing, pair_contents
+from lab.files.pairing import Pairing
 from lab.progress import SILENT, Progress
 from lab.requests import Arithmetic, Diff, get_arithmetic
 from lab.results import Outcome, Result, Table, TensorDiff, Tolerance, Verdict
+from lab.results.ledger import Entry, Waivers
 from lab.results.maps import CELLS
 from lab.results.values import is_small, values_table
 
@@ -39,6 +62,9 @@ def diff(
     *,
     baseline: Any = None,
     same_names: bool = False,
+    ignore: str | Sequence[str] | None = None,
+    actual_subtree: str | None = None,
+    expected_subtree: str | None = None,
     dtype: str | None = None,
     expected_dtype: str | None = None,
     shape: Sequence[int] | None = None,
@@ -52,14 +78,18 @@ def diff(
     the coarser dtype of each pair, and the tensor's scale; an error beyond it that depth could
     explain is inconclusive.
 
-    NaNs on both sides agree. Nothing is broadcast. A name on one side only is listed, and with
-    `same_names` is a mismatch. The remaining arguments describe raw and text files.
+    NaNs on both sides agree. Nothing is broadcast. A pass needs each expected entry to be judged,
+    unless a pattern in `ignore` covers it or it is outside the subtree chosen on its side. With
+    `same_names`, a name on one side only is a mismatch. The rest describe raw and text files.
     """
     request = Diff(
         arithmetic=arithmetic,
         rtol=rtol,
         atol=atol,
         same_names=same_names,
+        ignore=Waivers.of(ignore).patterns,
+        actual_subtree=actual_subtree,
+        expected_subtree=expected_subtree,
         dtype=_dtype_name(dtype),
         expected_dtype=_dtype_name(expected_dtype),
         shape=shape,
@@ -100,32 +130,93 @@ def _compare(
 ) -> tuple[Outcome, tuple[Table, ...]]:
     standard = _standard(request, baseline=baseline is not None)
     progress(0.0, "Reading")
-    left = Side(actual, Hints(request.dtype, request.shape, request.decimal))
-    right = Side(expected, replace(left.hints, dtype=request.expected_dtype or request.dtype))
-    pairing = pair_contents(left.contents, right.contents)
+    hints = Hints(request.dtype, request.shape, request.decimal, plain_numbers=True)
+    left = Side(actual, replace(hints, other_side=_path_of(expected)))
+    dtype = request.expected_dtype or request.dtype
+    right = Side(expected, replace(hints, dtype=dtype, other_side=_path_of(actual)))
+    waived = left.choose(request.actual_subtree, "actual_subtree")
+    waived += right.choose(request.expected_subtree, "expected_subtree")
+    left.name_columns_like(right)
+    right.name_columns_like(left)
+    waivers = Waivers.of(request.ignore)
+    pairing, literal_names = split_literals(left, right)
+    pairing, ignored = apply_waivers(pairing, left, right, waivers)
+    literal_names, ignored_literals = apply_waivers(literal_names, left, right, waivers)
     notes = left.contents.notes + right.contents.notes
+    literals = Literals(left, right, waivers, request.same_names)
+    tables = [Tables(literals, *both, label_of(left, right, *both)) for both in pairing.pairs]
+    for table in tables:
+        table.align()
     pairs = [pair_of(left, right, name, partner, notes) for name, partner in pairing.pairs]
-    _refuse_nothing(pairs, pairing)
-    unread = unread_of(left.contents, right.contents, pairing, notes)
-    if baseline is not None:
-        pairs = with_baselines(pairs, pairing, Side(baseline, left.hints), right, notes)
+    if baseline is not None and pairs:
+        pairs = with_baselines(pairs, pairing, _baseline(baseline, hints, request), right, notes)
+    pairs = [part for table, pair in zip(tables, pairs, strict=True) for part in table.split(pair)]
+    _refuse_nothing(pairs, pairing, ignored + [e for e in literals.entries if e.status == "waived"])
     findings, tensors = _judge_all(pairs, standard, progress)
+    literals.compare(literal_names, pairing)
+    others = [
+        *unread_entries(left, right, pairing, notes, same_names=request.same_names),
+        *unpaired_entries(pairing, left, right, notes),
+        *literals.entries,
+        *skipped_entries(left, right, pairing),
+    ]
+    others = with_extra_records(others, [*pairing.pairs, *literal_names.pairs])
+    if request.same_names:  # the names are judged too, and have their rows
+        lone = {*pairing.only_actual, *pairing.only_expected}
+        others = [Entry(name=entry.name) if entry.name in lone else entry for entry in others]
+    ledger = (
+        *(Entry(name=pair.name) for pair in pairs),
+        *waivers.applied(others),
+        *ignored,
+        *ignored_literals,
+        *waived,
+    )
+    judged = [entry.name for entry in ledger if entry.status == "judged"]
+    for name, partner in pairing.pairs:
+        judged += [*left.spellings(name), *right.spellings(partner)]
+    ledger = with_advice(ledger, judged)
+    unpaired = _unpaired_rows(pairing, left, right) if request.same_names else []
+    unpaired += literals.mismatches
+    verdicts = [tensor.verdict for tensor in (*tensors, *unpaired) if tensor.verdict]
+    if any(entry.status == "open" for entry in ledger):
+        verdicts.append(Verdict.INCONCLUSIVE)
     mismatches = [finding for finding in findings if finding.verdict is Verdict.MISMATCH]
-    unpaired = bool(pairing.only_actual or pairing.only_expected)
-    names_decide = request.same_names and unpaired and not mismatches
-    unread = replace(unread, bars_a_pass=unread.bars_a_pass or request.same_names)
-    verdicts = [finding.verdict for finding in findings] + [Verdict.MISMATCH] * names_decide
+    notes += [*waivers.notes(ledger), *sentences.notes(findings, tensors)]
     outcome = Outcome(
         label=Path(actual).absolute().name if is_path(actual) else label,
         execution="supplied",
         arithmetic=str(request.arithmetic or ""),
-        verdict=Verdict.worst([*verdicts, unread.verdict]),
-        reason=sentences.reason(findings, tensors, pairing, unread, names_decide=names_decide),
-        tensors=tuple(tensors),
+        verdict=Verdict.worst(verdicts),
+        reason=sentences.reason(findings, tensors, pairing, ledger, unpaired),
+        tensors=(*tensors, *unpaired),
         causes=tuple(sentences.causes(mismatches[:_EXPLAINED])),
-        notes=(*dict.fromkeys(notes), *sentences.notes(findings, tensors, pairing)),
+        notes=tuple(dict.fromkeys(notes)),
+        ledger=ledger,
     )
     return outcome, _values(pairs, findings)
+
+
+def _baseline(source: Any, hints: Hints, request: Diff) -> Side:
+    """It is cut to the subtree of the expected or of the actual, if it has one of them."""
+    side = Side(source, hints)
+    subtrees = filter(None, (request.expected_subtree, request.actual_subtree))
+    side.choose(next(filter(side.has, subtrees), None), "baseline")
+    return side
+
+
+def _unpaired_rows(pairing: Pairing, actual: Side, expected: Side) -> list[TensorDiff]:
+    """Under `same_names`, each is a mismatch."""
+    sides = (("expected", expected, pairing.only_expected), ("actual", actual, pairing.only_actual))
+    return [
+        TensorDiff(
+            name=name,
+            shape=side.tensors[name].shape,
+            verdict=Verdict.MISMATCH,
+            note=f"it is only in {called}",
+        )
+        for called, side, names in sides
+        for name in names
+    ]
 
 
 def _values(pairs: list[Pair], findings: list[Finding]) -> tuple[Table, ...]:
@@ -147,7 +238,10 @@ def _values(pairs: list[Pair], findings: list[Finding]) -> tuple[Table, ...]:
     return tuple(tables)
 
 
-def _refuse_nothing(pairs: list[Pair], pairing: Pairing) -> None:
+def _refuse_nothing(pairs: list[Pair], pairing: Pairing, ignored: list[Entry]) -> None:
+    is_empty = all(p.actual.shape == p.expected.shape and not p.actual.size for p in pairs)
+    if is_empty and ignored:
+        raise LabError("There is nothing to compare, since no pair is left by ignore. Narrow it.")
     if not pairs:
         actual, expected = (
             listed([name or "one with no name" for name in names]) or "no tensors"
@@ -155,9 +249,10 @@ def _refuse_nothing(pairs: list[Pair], pairing: Pairing) -> None:
         )
         raise LabError(
             f"There is nothing to compare, since no name is on both sides. Actual has {actual}; "
-            f"expected has {expected}. Give tensors that belong together the same name."
+            f"expected has {expected}. Give tensors that belong together the same name, or "
+            "choose a subtree on each side."
         )
-    if all(pair.actual.shape == pair.expected.shape and not pair.actual.size for pair in pairs):
+    if is_empty:
         raise LabError("There is nothing to compare: every tensor is empty. Check the dumps.")
 
 
@@ -190,7 +285,14 @@ def _judge_all(
             finding, measured = standard.judge(pair, CELLS, explain=True)
         finding = at_written_digits(finding, standard, explain=explain)
         if measured.metrics and measured.metrics.max_error:
-            finding = with_small_columns(finding, judge_part)
+            for look_closer in (
+                with_counts,
+                with_titles_apart,
+                with_whole_columns,
+                with_small_columns,
+                with_typed_values,
+            ):
+                finding = look_closer(finding, judge_part)
         failed += finding.verdict is Verdict.MISMATCH
         findings.append(finding)
         tensors.append(_tensor(finding, measured))
@@ -210,3 +312,7 @@ def _tensor(finding: Finding, measured: TensorDiff) -> TensorDiff:
         budget=finding.use,
         outside_tolerance=measured.outside_tolerance if by_tolerance else None,
     )
+
+
+def _path_of(side: Any) -> Path | None:
+    return Path(side) if is_path(side) else None

@@ -1,19 +1,30 @@
 """What `diff` is given, as pairs of arrays: from files, folders, tables or Python objects."""
 
-import filecmp
 import os
-from collections.abc import Mapping
+import re
+import sys
+from argparse import Namespace
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, is_dataclass, replace
+from types import SimpleNamespace
 from typing import Any
 
-from lab.analysis.arrays import stored_format
-from lab.analysis.diff_findings import Pair, Unread
+from lab.diffing.arrays import stored_format
+from lab.diffing.findings import Pair
 from lab.errors import LabError
 from lab.files import Hints, trees
 from lab.files.layout import UNNAMED, Array, Contents, get_dtype, listed
-from lab.files.pairing import Pairing, pair_contents
+from lab.files.leaves import add_leaf
+from lab.files.numerals import EXACT_INTEGERS
+from lab.files.pairing import Pairing, pair_contents, scopes
 from lab.files.reading import read_contents
+from lab.files.tables import distinct
+from lab.files.text import Written
 from lab.formats import Format, get_format
+from lab.requests.base import suggestion
+from lab.results.ledger import Entry, waived
+
+_OFFERED = 20  # names, when a subtree is not found
 
 
 def is_path(source: object) -> bool:
@@ -21,19 +32,53 @@ def is_path(source: object) -> bool:
 
 
 def _contents_of(tree: Any) -> Contents:
-    """A dataclass stands for its fields, and a module for its state."""
+    """A dataclass or a namespace stands for its fields, and a module for its state."""
 
     def inside(node: Any) -> Any:
         if isinstance(node, Mapping):
             return node
+        if isinstance(node, Namespace | SimpleNamespace):
+            return vars(node)
         if is_dataclass(node):
             return {field.name: getattr(node, field.name) for field in fields(node)}
         return node.state_dict() if hasattr(node, "state_dict") else node
 
-    found = trees.leaves(tree, inside)
-    words = [name for name, leaf in found.items() if name and isinstance(leaf, str)]
-    tensors = {n: trees.to_array(leaf, n) for n, leaf in found.items() if n not in words}
-    return Contents(tensors, [f"Left out, since they are text: {listed(words)}."] * bool(words))
+    contents, pandas = Contents(), sys.modules.get("pandas")
+    for name, leaf in trees.every_leaf(tree, inside).items():
+        if pandas and isinstance(leaf, pandas.DataFrame | pandas.Series):
+            _add_frame(contents, name, leaf)
+        else:
+            add_leaf(contents, name, leaf, "memory")
+    return contents
+
+
+def _add_frame(contents: Contents, name: str, frame: Any) -> None:
+    """A DataFrame or a Series, with the titles and the words that its CSV would give."""
+
+    def spelt(index: Any) -> list[str]:
+        levels = (index.get_level_values(level).astype(str) for level in range(index.nlevels))
+        return [", ".join(map(str, parts)) for parts in zip(*levels, strict=True)]
+
+    labels, titles = {"labels": spelt(frame.index)}, []
+    words = {
+        str(level): spelt(frame.index.get_level_values(at))
+        for at, level in enumerate(frame.index.names)
+        if level is not None
+    } or {"": labels["labels"]}
+    if frame.ndim == 2:
+        frame = frame.set_axis(distinct(spelt(frame.columns)), axis=1)
+        text = frame.select_dtypes(exclude=["number", "bool"]).astype("string").fillna("")
+        if text.size:
+            words |= {title: text[title].tolist() for title in text}
+            labels["words"] = [*map(", ".join, text.to_numpy())]
+        frame = frame.drop(columns=text.columns)
+        frame = frame.astype(float) if frame.to_numpy().dtype == object else frame
+        titles = frame.columns.tolist()
+        labels["titles"] = [title.casefold() for title in titles]
+    add_leaf(contents, name, frame, "memory")
+    dtype = contents.tensors[name].dtype.name
+    index = str(frame.index.name or "")
+    contents.text[name] = Written(None, dtype, titles, labels=labels, words=words, index=index)
 
 
 class Side:
@@ -41,11 +86,102 @@ class Side:
 
     def __init__(self, source: Any, hints: Hints) -> None:
         self.hints = hints
-        if is_path(source):
-            self.contents = read_contents(source, hints)
-        else:
-            self.contents = _contents_of(source)
-        self.tensors, self.text = self.contents.tensors, self.contents.text
+        self.contents = read_contents(source, hints) if is_path(source) else _contents_of(source)
+        self._given_as: dict[str, str] = {}  # the names before a subtree was chosen
+
+    @property
+    def tensors(self) -> dict[str, Array]:
+        return self.contents.tensors
+
+    @property
+    def text(self) -> dict[str, Written]:
+        return self.contents.text
+
+    def spellings(self, name: str) -> list[str]:
+        """Each name by which the user may know a tensor."""
+        whole = self._given_as.get(name, name)
+        others = self.contents.aliases, self.contents.in_file
+        return [name, whole, *(names.get(whole, whole) for names in others)]
+
+    def keep_columns(self, name: str, titles: Sequence[str]) -> None:
+        """Cut a table to these columns, in this order, if it has them all."""
+        table = self.text.get(name, Written(None))
+        places = [at for at in map(table.place, titles) if at is not None]
+        if places and len(places) == len(titles) and places != [*range(len(table.titles))]:
+            values = self.tensors[name].reshape(-1, len(table.titles))
+            self.tensors[name] = values[:, places].squeeze()
+            self.text[name] = table.of_columns(places)
+
+    def name_columns_like(self, other: "Side") -> None:
+        """A lone table becomes a tensor for each title, if the other side has its columns so."""
+        name = next(iter(self.tensors), UNNAMED)
+        table = self.text.get(name, Written(None))
+        is_lone = len(self.tensors) == 1 < len(other.tensors) and name not in other.tensors
+        if not (is_lone and all(table.titles)) or other.tensors.keys().isdisjoint(table.titles):
+            return
+        if table.words.keys() & table.titles:  # such a column is more than its numbers
+            return
+        columns = self.tensors.pop(name).reshape(-1, len(table.titles)).T
+        for at, (title, values) in enumerate(zip(table.titles, columns, strict=True)):
+            is_whole = values.dtype.kind == "f" and all(abs(values) < EXACT_INTEGERS)
+            is_whole = is_whole and not any(values % 1)
+            self.tensors[title] = values.astype("int64") if is_whole else values
+            digits = table.column_digits[at] if table.column_digits else table.digits
+            self.text[title] = Written(digits, None if is_whole else table.dtype)
+        for title, cells in table.words.items():
+            if title or cells != [*map(str, range(len(cells)))]:
+                self.contents.literals[title or "labels"] = cells
+
+    def weight(self, name: str) -> str:
+        """The name that a weight's copies share, in a folder's model files. It is empty if none."""
+        return self.contents.weights.get(self._given_as.get(name, name), "")
+
+    def has(self, subtree: str) -> bool:
+        return bool(self._under(subtree, self.tensors))
+
+    def choose(self, subtree: str | None, field: str) -> list[Entry]:
+        """Keep what is under a name, without that name. The rest is waived, by the setting."""
+        if not subtree:
+            return []
+        old = self.contents
+        if not (inner := self._under(subtree, old.tensors)):
+            tops = dict.fromkeys(
+                scopes(map(old.aliases.get, old.tensors, old.tensors), ()).values()
+            )
+            offer = suggestion(subtree, [*tops][:_OFFERED])
+            raise LabError(f"{field}: no tensor is under {subtree!r}. {offer}")
+        literals = self._under(subtree, old.literals)
+        self._given_as = {short: name for name, short in (inner | literals).items()}
+        self.contents = replace(
+            old,
+            tensors={short: old.tensors[name] for name, short in inner.items()},
+            text={inner[name]: written for name, written in old.text.items() if name in inner},
+            numbers={inner[name] for name in old.numbers if name in inner},
+            literals={short: old.literals[name] for name, short in literals.items()},
+            # A whole file that was not read may hold a part of any subtree.
+            unread={
+                name: unread
+                for name, unread in old.unread.items()
+                if name.endswith(unread.path.name) or self._under(subtree, [name])
+            },
+        )
+        outside = [
+            name
+            for name in (*old.tensors, *old.literals)
+            if name not in inner and name not in literals
+        ]
+        parts = scopes(outside, [(name, name) for name in inner]).values()
+        return [waived(part, field) for part in dict.fromkeys(parts)]
+
+    def _under(self, subtree: str, names: Iterable[str]) -> dict[str, str]:
+        """Those of the names that are in the subtree, each with what is left of it."""
+        start = re.compile(re.escape(subtree.rstrip("./*")) + r"([./]|$)")
+        return {
+            name: spelt[found.end() :]
+            for name in names
+            for spelt in (self.contents.aliases.get(name, name), name)
+            if (found := start.match(spelt))
+        }
 
     def format(self, name: str) -> tuple[Format, ...]:
         """Text has no dtype. Its numbers are taken to have been fp32, unless one is given."""
@@ -58,23 +194,23 @@ class Side:
 
     def readings(self, name: str) -> list[tuple[Array, str]]:
         """The tensor, then whatever else its text could mean."""
-        others = self.text[name].others if name in self.text and not self.hints.shape else []
+        others = self.text[name].others if name in self.text and not self.hints.shape else ()
         return [(self.tensors[name], ""), *others]
+
+
+def label_of(left: Side, right: Side, name: str, partner: str) -> str:
+    """What a pair is called. Two lone files are told apart by the one that is judged."""
+    if len(left.tensors) == len(right.tensors) == 1 and name != UNNAMED:
+        return name
+    return next((n for n in (partner, name) if n != UNNAMED), "the tensor")
 
 
 def pair_of(left: Side, right: Side, name: str, partner: str, notes: list[str]) -> Pair:
     """Where text can be read in several shapes, the other side's shape decides."""
     actual, expected = left.tensors[name], right.tensors[partner]
-    label = next((n for n in (partner, name) if n != UNNAMED), "the tensor")
-    if len(left.tensors) == len(right.tensors) == 1 and name != UNNAMED:
-        label = name  # two lone files are told apart by the one that is judged
+    label = label_of(left, right, name, partner)
     written = left.text.get(name), right.text.get(partner)
     titles = [text.titles for text in written if text and text.titles]
-    if titles[1:] and titles[0] != titles[1] and sorted(titles[0]) == sorted(titles[1]):
-        raise LabError(
-            f"The columns are in another order: {listed(titles[0])} against {listed(titles[1])}. "
-            "They are compared by position, so save both files in one order."
-        )
     doubts = [text.doubt for text in written if text and text.doubt]
     if any(written) and actual.shape != expected.shape:
         fitting = (
@@ -99,6 +235,10 @@ def pair_of(left: Side, right: Side, name: str, partner: str, notes: list[str]) 
         expected,
         left.format(name) + right.format(partner),
         digits=tuple(text.digits if text else None for text in written),
+        is_text=any(written),
+        is_plain=partner != UNNAMED
+        and name in left.contents.numbers
+        and partner in right.contents.numbers,
         titles=next((each for each in titles if len(each) == width), [""] * width),
     )
 
@@ -108,6 +248,7 @@ def with_baselines(
 ) -> list[Pair]:
     """A baseline's tensor goes by the expected's name, or else by the actual's."""
     notes += baseline.contents.notes
+    baseline.name_columns_like(right)
     names = {to: name for name, to in pair_contents(baseline.contents, right.contents).pairs}
     spare = set(baseline.tensors) - set(names.values())
     found = []
@@ -116,6 +257,7 @@ def with_baselines(
         if name is None:
             found.append(pair)
             continue
+        baseline.keep_columns(name, right.text[partner].titles if partner in right.text else ())
         values = pair_of(baseline, right, name, partner, notes).actual
         is_text = pair.digits != (None, None) or name in baseline.text or partner in right.text
         if is_text and values.squeeze().shape == pair.expected.squeeze().shape:
@@ -133,31 +275,3 @@ def with_baselines(
             "names of the expected ones."
         )
     return found
-
-
-def unread_of(left: Contents, right: Contents, pairing: Pairing, notes: list[str]) -> Unread:
-    """What could hold tensors and was not read, unless both sides have the very same bytes."""
-    same = [
-        name
-        for name in left.unread
-        if name in right.unread and _same_bytes(left.unread[name].path, right.unread[name].path)
-    ]
-    if same:
-        notes.append(f"Not read, but the same on both sides, byte for byte: {listed(same)}.")
-    actual, expected = (
-        [name for name in side.unread if name not in same]
-        + [side.skipped[name] for name in spare if name in side.skipped]
-        for side, spare in ((left, pairing.only_expected), (right, pairing.only_actual))
-    )
-    has_partner = (actual and (expected or pairing.only_expected)) or (
-        expected and pairing.only_actual
-    )
-    return Unread(list(dict.fromkeys(actual + expected)), bool(has_partner))
-
-
-def _same_bytes(first: os.PathLike[str], second: os.PathLike[str]) -> bool:
-    filecmp.clear_cache()  # it goes by size and time, which a rewritten file may keep
-    try:
-        return filecmp.cmp(first, second, shallow=False)
-    except OSError:
-        return False

@@ -8,17 +8,17 @@ import onnx
 from torch import nn
 
 from lab.errors import LabError
+from lab.experiments import example_nets as nets
 from lab.files import read_arguments
-from lab.graphs import nets
-from lab.graphs.check import check_onnx
-from lab.graphs.conversion import converted
-from lab.graphs.export import export_bytes
-from lab.graphs.graph import Graph
-from lab.graphs.inputs import Feeds, checked_inputs
-from lab.graphs.invention import generated_inputs
-from lab.graphs.loading import read_graph, read_model
-from lab.graphs.planting import plant
-from lab.graphs.session import Model
+from lab.frontends.onnx.check import check_onnx
+from lab.frontends.onnx.exporting.conversion import converted
+from lab.frontends.onnx.exporting.export import export_bytes
+from lab.frontends.onnx.exporting.planting import plant
+from lab.frontends.onnx.loading.graph import Graph
+from lab.frontends.onnx.loading.inputs import Feeds, checked_inputs
+from lab.frontends.onnx.loading.invention import generated_inputs
+from lab.frontends.onnx.loading.reading import read_graph, read_model
+from lab.frontends.onnx.runtimes.session import Model
 from lab.progress import Progress
 from lab.requests import Export
 from lab.results import Outcome, Result
@@ -68,7 +68,7 @@ def run(request: Export, progress: Progress) -> Result:
 
 
 def _reference(request: Export) -> Graph | None:
-    """Uploads share one folder, where two models that name the same data file would read one."""
+    """Two models in one folder that name the same data file would both read the one."""
     if request.reference is None:
         return None
     given = {"model": request.model_data, "reference": request.reference_data}
@@ -117,4 +117,4 @@ def _with_all_ones(result: Result, outcome: Outcome) -> Result:
             f"With all weights one, an output is {metrics.worst.actual:.8g}.",
         )
     both = Result.of(result.title, [*result.candidates, outcome], **kept)
-    return both.with_origin(result.origin.door, **result.origin.given)
+    return both.with_origin(result.origin.entry_point, **result.origin.given)

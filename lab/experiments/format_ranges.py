@@ -1,7 +1,7 @@
 """How a tensor, and a single number, fare in some formats."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ Array = NDArray[Any]
 
 _SECTION = "The tensor"
 _ONE_BIT = 6.02  # decibels
+_FEW = 0.01  # of the values, which any format may round to zero
 _SAMPLE = 1 << 15  # values behind the curve of each format against scale
 _MARGIN = 12  # binades shown on each side of the data
 
@@ -29,26 +30,35 @@ class Fit(NamedTuple):
     subnormal: float | None
     snr_db: float  # with overflows saturated
     best_snr_db: float  # if the range had no ends
+    zeroed: float  # the underflow again, as a share of the values that were not zero
 
     @property
     def holds(self) -> bool:
-        """Whether nothing overflows, and the ends of the range cost less than one bit."""
-        return not self.overflow and self.snr_db >= self.best_snr_db - _ONE_BIT
+        """Whether nothing overflows, the range costs under one bit, and few values become zero.
+
+        An SNR sees only the largest values, though the smallest may be divisors, as Adam's are.
+        A bell-shaped tensor loses a share near zero that is about the format's relative error.
+        """
+        usual = max(_FEW, 2 * 10 ** (-self.best_snr_db / 20))
+        keeps_precision = self.snr_db >= self.best_snr_db - _ONE_BIT
+        return not self.overflow and keeps_precision and self.zeroed <= usual
 
 
 def fit(values: Array, format: Format | BlockFormat) -> Fit:
     """Round finite values to nearest, and count what is lost."""
     rounded = round_to(values, format, saturate=True)
     underflow, snr = _share((rounded == 0) & (values != 0)), _snr(rounded, values)
+    zeroed = underflow and underflow / _share(values != 0)
     if isinstance(format, BlockFormat):
         # Scales end about where float32 does. Far from those ends, the range costs nothing.
         centred = np.ldexp(values, -math.frexp(largest_finite(values))[1])
         overflow = _share(np.abs(values) > FORMATS["fp32"].max_value)
-        return Fit(format, overflow, underflow, None, snr, _snr(round_to(centred, format), centred))
+        best_snr = _snr(round_to(centred, format), centred)
+        return Fit(format, overflow, underflow, None, snr, best_snr, zeroed)
     unlimited = round_to(values, f"e11m{format.mantissa_bits}", saturate=True)
     overflow = _share(np.abs(unlimited) > format.max_value)
     subnormal = _share((rounded != 0) & (np.abs(rounded) < format.min_normal))
-    return Fit(format, overflow, underflow, subnormal, snr, _snr(unlimited, values))
+    return Fit(format, overflow, underflow, subnormal, snr, _snr(unlimited, values), zeroed)
 
 
 def fitting_power(values: Array, format: Format) -> int:
@@ -56,10 +66,24 @@ def fitting_power(values: Array, format: Format) -> int:
     return format.max_exponent - math.frexp(largest_finite(values))[1]
 
 
-def fit_table(fits: Sequence[Fit]) -> Table:
+def fit_table(fits: Sequence[Fit], sums: Mapping[str, float]) -> Table:
+    """The table that a short report shows, and so it has the SNR of some long sums too."""
+    of_formats = [
+        (
+            f.format.name,
+            f.format.bits,
+            100 * f.overflow,
+            100 * f.underflow,
+            None if f.subnormal is None else 100 * f.subnormal,
+            f.snr_db,
+            f.best_snr_db,
+        )
+        for f in fits
+    ]
+    of_sums = [(label, None, None, None, None, snr_db, None) for label, snr_db in sums.items()]
     return Table(
         name="fit",
-        title="What each format loses",
+        title="What each format and accumulator loses" if sums else "What each format loses",
         help="The SNR is with overflows held at the largest value. Each bit is worth 6 dB.",
         section=_SECTION,
         columns=(
@@ -71,18 +95,7 @@ def fit_table(fits: Sequence[Fit]) -> Table:
             "SNR (dB)",
             "SNR with endless range (dB)",
         ),
-        rows=tuple(
-            (
-                f.format.name,
-                f.format.bits,
-                100 * f.overflow,
-                100 * f.underflow,
-                None if f.subnormal is None else 100 * f.subnormal,
-                f.snr_db,
-                f.best_snr_db,
-            )
-            for f in fits
-        ),
+        rows=(*of_formats, *of_sums),
     )
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from lab.arithmetic.products import Matmul, contract, quantise_operands
 from lab.arithmetic.rounding import round_tensor
+from lab.engine.judge.cost import OutputCost
 from lab.progress import Progress
 from lab.requests import Arithmetic
 from lab.results import Curves, Exhibit, Series, Table
@@ -22,8 +23,10 @@ _TERMS = {
 
 def long_sums(
     arithmetics: Sequence[Arithmetic], longest: int, seed: int, progress: Progress
-) -> list[Exhibit]:
-    """A chart for terms of one sign, one for both signs, and what each accumulator is."""
+) -> tuple[list[Exhibit], dict[str, float]]:
+    """Two charts and a table, and each accumulator's least SNR in dB at the greatest length."""
+    if not arithmetics:
+        return [], {}
     lengths = np.array(sorted({*(2**k for k in range(1, longest.bit_length())), longest}))
     generator = torch.Generator().manual_seed(seed)
     a, b = torch.randn(2, _SIDE, longest, generator=generator, dtype=torch.float64) / 2
@@ -48,17 +51,19 @@ def long_sums(
         )
         for terms, (title, help) in _TERMS.items()
     ]
-    rows = zip(arithmetics, series["positive"], series["mixed"], strict=True)
+    ends = zip(arithmetics, series["positive"], series["mixed"], strict=True)
+    rows = [(x.name, x.evidence, float(p.y[-1]), float(m.y[-1]), x.about) for x, p, m in ends]
     table = Table(
         name="accumulators",
         title=f"The accumulators, all emulated, at {longest:,} terms",
         section=_SECTION,
         columns=("Arithmetic", "Evidence", "Error, one sign", "Error, both signs", "What it is"),
-        rows=tuple(
-            (x.name, x.evidence, float(p.y[-1]), float(m.y[-1]), x.about) for x, p, m in rows
-        ),
+        rows=tuple(rows),
     )
-    return [*charts, table]
+    return [*charts, table], {
+        f"{name}, summing {longest:,} terms": OutputCost(max(one_sign, both_signs)).snr_db
+        for name, _, one_sign, both_signs, _ in rows
+    }
 
 
 def _without_zeros(series: Series) -> Series:

@@ -21,6 +21,7 @@ from lab.formats.arrays import to_numpy
 from lab.progress import SILENT, Progress
 from lab.requests import ARITHMETICS, Arithmetic, Formats, get_arithmetic
 from lab.requests.base import suggestion
+from lab.requests.formats import SCALE_POWER
 from lab.results import Exhibit, Result, Verdict
 from lab.results.outcome import all_of
 
@@ -45,20 +46,20 @@ def run(request: Formats, progress: Progress = SILENT) -> Result:
     survey = _survey(request, formats, progress.part(0.0, 0.3))
     values, fits, notes = survey.values, survey.fits, survey.notes
     elements = [f if isinstance(f, Format) else f.element for f in formats if "int8" not in f.name]
+    sums, snrs = long_sums(arithmetics, request.longest, request.seed, progress.part(0.3, 0.6))
     exhibits: list[Exhibit] = [
         ranges.distribution(values, scalars),
         ranges.snr_against_scale(values, formats),
-        ranges.fit_table(fits),
+        ranges.fit_table(fits, snrs),
         ranges.neighbours(request.number, list(dict.fromkeys(elements))),
+        *sums,
     ]
-    if arithmetics:
-        exhibits += long_sums(arithmetics, request.longest, request.seed, progress.part(0.3, 0.6))
     device = _identify(request, arithmetics, progress.part(0.6, 1.0))
     if request.recording:
         verdict, answer = device.verdict, device.answer
         exhibits, notes = [*device.exhibits, *exhibits], [*device.notes, *notes]
     else:
-        verdict, answer = _verdict(survey)
+        verdict, answer = _verdict(survey, request.scale)
         title = f"An emulated {request.stand_in} as the unknown device: {_clause(device.answer)}"
         exhibits.append(device.exhibits[0].model_copy(update={"title": title}))
     return Result(
@@ -100,14 +101,15 @@ def _survey(
             values = values[np.isfinite(values)]
         if values.size:
             found = _Survey(name, values, [ranges.fit(values, format) for format in formats])
-            failing += [name] * any(not fit.holds for fit in found.fits)
+            if not all(fit.holds for fit in found.fits):
+                failing.append(name)
             worst = max(worst or found, found, key=_gravity)
     if worst is None:
         raise LabError(f"file: {listed(list(tensors))} holds no finite value. Choose another.")
     if len(tensors) > 1:
         which = "fits worst" if failing else "is the largest"
         notes.append(f"Of the {len(tensors)} tensors, the charts show {worst.name}, which {which}.")
-    name = worst.name + _times(request.scale)
+    name = worst.name if request.scale == 1 else f"{worst.name} times {_spelt(request.scale)}"
     others = [each for each in failing if each != worst.name]
     return _Survey(name, worst.values, worst.fits, len(tensors), others, gaps, notes)
 
@@ -140,25 +142,25 @@ def _tensors(request: Formats) -> tuple[dict[str, Array], list[str], list[str]]:
     return tensors, gaps, notes
 
 
-def _verdict(survey: _Survey) -> tuple[Verdict, str]:
+def _verdict(survey: _Survey, scale: float) -> tuple[Verdict, str]:
     """A value that is not finite may have overflowed already, so it is never a fit."""
-    finding, gaps = _finding(survey), listed(survey.gaps, 2)
+    finding, gaps = _finding(survey, scale), listed(survey.gaps, 2)
     if not all(fit.holds for fit in survey.fits):
-        also = [f"others that do not fit: {listed(survey.failing, 3)}"] * bool(survey.failing)
-        return Verdict.MISMATCH, f"Does not fit: {'; '.join(filter(None, [finding, *also, gaps]))}."
+        if survey.failing:
+            finding += f"; others that do not fit: {listed(survey.failing, 3)}"
+        return Verdict.MISMATCH, f"Does not fit: {'; '.join(filter(None, [finding, gaps]))}."
     if gaps:
         return Verdict.INCONCLUSIVE, f"Inconclusive: {gaps}; apart from that, {finding}."
     return Verdict.ROUNDING, f"Fits: {finding}."
 
 
-def _times(scale: float) -> str:
+def _spelt(scale: float) -> str:
+    """A scale as its setting takes it."""
     fraction, exponent = math.frexp(scale)
-    if fraction != 0.5:
-        return f" times {scale:g}"
-    return f" times 2^{exponent - 1}" if scale != 1 else ""
+    return f"2^{exponent - 1}" if fraction == 0.5 else f"{scale:g}"
 
 
-def _finding(survey: _Survey) -> str:
+def _finding(survey: _Survey, scale: float) -> str:
     name, values, fits = survey.name, survey.values, survey.fits
     held = ", ".join(f"{fit.format.name} ({fit.snr_db:.0f} dB)" for fit in fits if fit.holds)
     held = held.replace("inf dB", "exactly")
@@ -176,11 +178,13 @@ def _finding(survey: _Survey) -> str:
     text = f"{format.name} is too narrow for {name}: {loss}"
     if isinstance(format, Format):
         power = ranges.fitting_power(values, format)
-        if ranges.fit(np.ldexp(values, power), format).holds:
-            text += f", which a scale of 2^{power} cures"
+        is_allowed = abs(math.log2(scale) + power) <= SCALE_POWER
+        if is_allowed and ranges.fit(np.ldexp(values, power), format).holds:
+            text += f", which a scale of {_spelt(math.ldexp(scale, power))} cures"
     if failed[1:]:
         text += f"; also too narrow: {listed([fit.format.name for fit in failed[1:]])}"
-    return f"{text}; wide enough{' for it' * (survey.count > 1)}: {held}" if held else text
+    enough = "wide enough for it" if survey.count > 1 else "wide enough"
+    return f"{text}; {enough}: {held}" if held else text
 
 
 def _identify(request: Formats, own: Sequence[Arithmetic], progress: Progress) -> Result:

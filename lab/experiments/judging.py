@@ -6,14 +6,15 @@ from typing import Any
 
 import torch
 
-from lab.analysis.judge import Execution, Remarks, conclude
-from lab.analysis.judgement import Policy, assess
+from lab.engine.budget.reference import Reference, in_float64
+from lab.engine.causes.hypotheses import Suspect
+from lab.engine.judge.driver import Execution, examine
+from lab.engine.judge.subject import Display, Remarks, Subject
 from lab.ops import Mistake
 from lab.ops.case import Case
 from lab.ops.op import Form, Tensors
 from lab.requests import Arithmetic
 from lab.results import Outcome, Tolerance, gradient_name
-from lab.verdict import Reference, Suspect, in_float64
 
 _FLOAT64_SLACK = 2.0**-33  # how far apart two float64 runs of one formula may be, in roundoffs
 
@@ -24,26 +25,8 @@ class Judge:
     def __init__(
         self, case: Case, variant: str, arithmetic: Arithmetic, heartbeat: Callable[[], None]
     ) -> None:
-        self.case = case.rounded(arithmetic.storage_format)
-        self.variant = variant
-        self.arithmetic = arithmetic
+        self.case, self.variant, self.arithmetic = case, variant, arithmetic
         self._heartbeat = heartbeat  # called before each run, so that judging can be cancelled
-        self._too_large = [
-            name
-            for name, tensor in case.tensors.items()
-            if (self.case.tensors[name].isfinite() != tensor.isfinite()).any()
-        ]
-
-    @property
-    def refusal(self) -> str | None:
-        """Why the case cannot be run in this arithmetic at all."""
-        if not self._too_large:
-            return None
-        storage = self.arithmetic.storage_format
-        return (
-            f"{self._too_large[0]} overflows {storage.name}, whose largest value is "
-            f"{storage.max_value:.5g}, before the op starts"
-        )
 
     @cached_property
     def reference(self) -> Reference:
@@ -71,15 +54,14 @@ class Judge:
     ) -> Outcome:
         """The verdict on one candidate. The tolerance holds `against` other results, if given."""
         axes = self.case.op.axes
-        policy = Policy(
+        axes = {**axes, **{gradient_name(name): names for name, names in axes.items()}}
+        subject = Subject(
+            {name: results[name] for name in self.reference.expected if name in results},
+            self.reference,
             self._suspects(any_variant=execution == "supplied"),
-            plain=self._plain,
-            tolerance=tolerance,
-            tolerance_against=against,
-            axes={**axes, **{gradient_name(name): names for name, names in axes.items()}},
+            display=Display(self._plain, tolerance, against, axes),
         )
-        actual = {name: results[name] for name in self.reference.expected if name in results}
-        return conclude(label, execution, assess(actual, self.reference, policy), remarks=remarks)
+        return examine(subject, remarks=remarks).outcome(label, execution)
 
     @cached_property
     def _plain(self) -> Tensors | None:
@@ -117,14 +99,13 @@ class Judge:
 
 def _agrees(own: Reference, expected: Tensors) -> bool:
     share = min(_FLOAT64_SLACK / own.arithmetic.storage_format.unit_roundoff, 1.0)
-    for name, theirs in expected.items():
-        ours = own.expected.get(name)
-        if ours is None or ours.shape != theirs.shape:
+    for name, wanted in expected.items():
+        actual = own.expected.get(name)
+        if actual is None or actual.shape != wanted.shape:
             return False
-        same = (ours == theirs) | (ours.isnan() & theirs.isnan())
-        if (
-            not same.all()
-            and not (same | ((ours - theirs).abs() <= share * own.budget(name))).all()
-        ):
-            return False
+        same = (actual == wanted) | (actual.isnan() & wanted.isnan())
+        if not same.all():
+            is_close = (actual - wanted).abs() <= share * own.budget(name)
+            if not (same | is_close).all():
+                return False
     return True

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from lab.files.layout import listed
-from lab.ops.dumps import Dump, Reading, spelt
+from lab.ops.dumps import Dump, Upload, spelt
 from lab.ops.roles import BY_NAME
 from lab.requests.comparison import FILE_ROLES, OP_ROLES, UNUSED
 from lab.results import Outcome, Result, Table, Verdict
@@ -13,7 +13,7 @@ YOUR_FILE = "your file"
 _SECTION = "Your file"
 
 
-def gap_in(dump: Dump, reading: Reading | None = None) -> str:
+def gap_in(dump: Dump, upload: Upload | None = None) -> str:
     """A clause on the tensors that would be left out of a verdict, if there are any."""
     cure = f"Set the role of each, or mark it {UNUSED}"
     if unplaced := [name for name, (role, _) in dump.placed.items() if role is None]:
@@ -21,8 +21,8 @@ def gap_in(dump: Dump, reading: Reading | None = None) -> str:
     if dump.unread:
         name = dump.unread[0]
         return f"{name} could not be read. Save it as numbers, or set the role {name}={UNUSED}"
-    if reading and reading.strays:
-        return f"with these settings and inputs the op has no {listed(reading.strays)}. {cure}"
+    if upload and upload.strays:
+        return f"with these settings and inputs the op has no {listed(upload.strays)}. {cure}"
     return ""
 
 
@@ -39,50 +39,51 @@ def unjudged(dump: Dump, reason: str = "") -> Result:
     )
 
 
-def best_variant(tried: Mapping[str, Outcome]) -> str:
-    """A file does not say how its device wrote the op, so any variant may clear it."""
+def best_fitting(tried: Mapping[str, Outcome]) -> str:
+    """A file does not say how its device wrote the op, so any right way may clear it."""
 
-    def rank(variant: str) -> tuple[int, bool]:
-        outcome = tried[variant]
+    def rank(way: str) -> tuple[int, bool, bool]:
+        outcome = tried[way]
         is_explained = any(cause.name != "unknown" for cause in outcome.causes)
         is_wrong = outcome.verdict is Verdict.MISMATCH
-        return list(Verdict).index(outcome.verdict), is_wrong and not is_explained
+        is_vague = any(tensor.verdict is Verdict.INCONCLUSIVE for tensor in outcome.tensors)
+        return list(Verdict).index(outcome.verdict), is_wrong and not is_explained, is_vague
 
     return min(tried, key=rank)
 
 
-def answer_on_results(dump: Dump, reading: Reading, tried: Mapping[str, Outcome]) -> str:
+def answer_on_results(dump: Dump, upload: Upload, tried: Mapping[str, Outcome]) -> str:
     """The lab's own candidates have no say in it."""
-    variant = best_variant(tried)
+    variant = best_fitting(tried)
     outcome = tried[variant]
     answer = overall_answer(
         [outcome.model_copy(update={"reason": f"in {YOUR_FILE}, {outcome.reason}"})]
     )
     alike = [name for name, other in tried.items() if other.verdict is outcome.verdict]
-    if reading.would_fit:
-        answer += f" Its shapes would fit {spelt(reading.would_fit)}, so check your settings."
-    answer += f" It was judged as {' and as '.join(alike)}{_revealed(reading)}."
+    if upload.would_fit:
+        answer += f" Its shapes would fit {spelt(upload.would_fit)}, so check your settings."
+    answer += f" It was judged as {' and as '.join(alike)}{_revealed(upload)}."
     if unused := [name for name in _unused(dump) if dump.placed[name].why != BY_NAME]:
         answer += f" Left unused: {listed(unused, 3)}."
     return answer
 
 
-def remark_on_inputs(reading: Reading) -> str:
+def remark_on_inputs(upload: Upload) -> str:
     """What follows the answer on a file that holds no result."""
-    drawn = f" The seed supplied {listed(reading.drawn)}." if reading.drawn else ""
+    drawn = f" The seed supplied {listed(upload.drawn)}." if upload.drawn else ""
     return (
         "Your file gives no result to judge, so this is about the lab's own candidates on your "
-        f"inputs{_revealed(reading)}.{drawn}"
+        f"inputs{_revealed(upload)}.{drawn}"
     )
 
 
-def notes_on(dump: Dump, reading: Reading) -> Iterator[str]:
+def notes_on(dump: Dump, upload: Upload) -> Iterator[str]:
     """What the file had too much or too little of."""
     yield from dump.notes
     if unused := _unused(dump):
         yield f"The file's {listed(unused, 12)} went unused."
-    if reading.drawn:
-        yield f"The file has no {listed(reading.drawn, 12)}, so the seed supplied them."
+    if upload.drawn:
+        yield f"The file has no {listed(upload.drawn, 12)}, so the seed supplied them."
 
 
 def role_tables(dump: Dump) -> Iterator[Table]:
@@ -109,7 +110,7 @@ def role_tables(dump: Dump) -> Iterator[Table]:
     )
 
 
-def variant_table(reading: Reading, tried: Mapping[str, Outcome]) -> Table:
+def variant_table(upload: Upload, tried: Mapping[str, Outcome]) -> Table:
     """The verdict on the file under each way of writing the op."""
     judged = [(name, str(outcome.verdict), outcome.reason) for name, outcome in tried.items()]
     return Table(
@@ -118,12 +119,12 @@ def variant_table(reading: Reading, tried: Mapping[str, Outcome]) -> Table:
         help="Variants round in different places. The one that fits best gives the verdict.",
         section=_SECTION,
         columns=("Variant", "Verdict", "Why"),
-        rows=(*judged, *((name, "not tried", why) for name, why in reading.obstacles.items())),
+        rows=(*judged, *((name, "not tried", why) for name, why in upload.obstacles.items())),
     )
 
 
-def _revealed(reading: Reading) -> str:
-    return f", with what its tensors reveal: {spelt(reading.revealed)}" * bool(reading.revealed)
+def _revealed(upload: Upload) -> str:
+    return f", with what its tensors reveal: {spelt(upload.revealed)}" if upload.revealed else ""
 
 
 def _unused(dump: Dump) -> list[str]:

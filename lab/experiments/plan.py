@@ -6,18 +6,20 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, get_args
 
-import torch
 from torch import nn
 
 from lab.arithmetic.emulation import checked_seed
-from lab.arithmetic.internals import without_modes
 from lab.arithmetic.mode import eagerly
+from lab.backends import isolated
+from lab.engine.budget.promotion import repeatable
 from lab.errors import LabError
 from lab.files import atomic_write, read_arguments
-from lab.graphs.graph import Graph
-from lab.graphs.invention import generated_inputs
-from lab.graphs.loading import read_graph
-from lab.graphs.session import Model
+from lab.files.outputs import check_output
+from lab.files.paths import as_path
+from lab.frontends.onnx.loading.graph import Graph
+from lab.frontends.onnx.loading.invention import generated_inputs
+from lab.frontends.onnx.loading.reading import read_graph
+from lab.frontends.onnx.runtimes.session import Model
 from lab.planning import presentation
 from lab.planning.example import ABOUT, example
 from lab.planning.goals import Goal, Metric
@@ -27,13 +29,12 @@ from lab.planning.planner import make_plan
 from lab.planning.quantised_graph import QuantisedGraph
 from lab.planning.result import Decision, Plan
 from lab.planning.samples import Split, listed
-from lab.planning.subject import FALLBACKS, Subject, share_narrow
+from lab.planning.subject import FALLBACKS, Subject
 from lab.progress import Listener, Progress
 from lab.progress_bar import progress_bar
 from lab.requests.base import suggestion
 from lab.requests.plan import OnnxPrecision, Planning
 from lab.results import Result, Verdict
-from lab.verdict.promotion import repeatable
 
 _GENERATED = 12
 _SPELLINGS = {"int4-weights": "int4", "float16": "fp16", "bfloat16": "bf16"}
@@ -74,14 +75,8 @@ def plan(
     """
     goal = Goal.of(on, metric, snr=snr, top1=top1, kl=kl, at_least=at_least, at_most=at_most)
     allowed, seed = _allowed(allow), checked_seed(seed)
-    path = None if output is None else checked_output(output, model)
-    with (
-        without_modes(),  # the caller's own emulation or autocast would round the original too
-        torch.autocast("cpu", enabled=False),
-        repeatable(seed),
-        eagerly(),
-        progress_bar(progress) as report,
-    ):
+    path = None if output is None else _checked_output(output, model)
+    with isolated(), repeatable(seed), eagerly(), progress_bar(progress) as report:
         subject, label, batch = _subject(model, precision, seed)
         searched = [*map(subject.sample, listed(samples, batch, 1 + (held_back is None)))]
         kept = None if held_back is None else [*map(subject.sample, listed(held_back, batch))]
@@ -94,11 +89,11 @@ def plan(
         file = json.dumps(built.precision.to_dict(), indent=2).encode()
     if path:
         atomic_write(path, file)
-    figures = goal.figure(found.loss), share_narrow(found.layers, found.choices), round(built.size)
+    figures = goal.figure(found.loss), found.share, round(built.size)
     return Plan.decided(
         Decision(found.choices, *figures, built.precision, path, is_module),
         title=f"{Planning.title}: {name}",
-        verdict=Verdict.ROUNDING if found.is_met else Verdict.MISMATCH,
+        verdict=found.verdict,
         answer=presentation.answer(found, label, subject.share_of),
         exhibits=presentation.exhibits(found, label, subject.share_of),
         notes=tuple(presentation.notes(found)),
@@ -163,21 +158,15 @@ def _allowed(allow: Collection[str]) -> list[str]:
     return names
 
 
-def checked_output(output: Any, model: Any) -> Path:
-    """Before the work, so that none is lost."""
-    path = Path(output) if isinstance(output, str | PathLike) else None
-    if path is None or path.is_dir() or not path.parent.is_dir():
-        raise LabError(f"output: cannot write {output}. Choose a file in a folder that exists.")
-    if isinstance(model, nn.Module) and path.suffix == ".onnx":
+def _checked_output(output: Any, model: Any) -> Path:
+    """It is checked before the work, so that none is lost."""
+    check_output(output, model if isinstance(model, str | PathLike) else ())
+    if isinstance(model, nn.Module) and Path(output).suffix == ".onnx":
         raise LabError(
             "output: a module's plan is a Precision, which is written as JSON. For an ONNX file, "
             "write the module with lab.export and plan that."
         )
-    if isinstance(model, str | PathLike):
-        data = read_graph(model).data_files if path.exists() and path.suffix != ".onnx" else ()
-        if path.resolve() in (source.resolve() for source in (Path(model), *data)):
-            raise LabError(f"output: {path} holds the model, which would be lost. Choose another.")
-    return path
+    return as_path(output)
 
 
 def _read_samples(path: Path, graph: Graph) -> Any:

@@ -6,21 +6,24 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from math import inf
+from os import PathLike
 from typing import Any
 from warnings import catch_warnings
 
 import torch
 
-from lab.analysis.exhibits import layer_exhibits
-from lab.analysis.judge import conclude, verdict_of
 from lab.arithmetic.emulation import checked_seed
 from lab.arithmetic.internals import may_compile
+from lab.engine.budget.promotion import exclusively
+from lab.engine.judge.driver import Examination
+from lab.engine.judge.exhibits import layer_exhibits
 from lab.errors import LabError
 from lab.experiments.check import check_arguments, name_of
-from lab.models.arguments import Inputs
-from lab.models.examination import Examination
-from lab.models.foreign import Jax
-from lab.models.frameworks import on_tensors
+from lab.experiments.pretrained import as_reference
+from lab.frontends.pytorch.arguments import Inputs
+from lab.frontends.pytorch.devices import device_name
+from lab.frontends.pytorch.foreign import Jax
+from lab.frontends.pytorch.frameworks import on_tensors
 from lab.probing import calls, coverage
 from lab.probing.attempts import Bench, Status
 from lab.probing.axes import read_sizes, require_input
@@ -29,16 +32,17 @@ from lab.probing.failure import Failure
 from lab.probing.search import Scope, Search
 from lab.probing.sources import read_ranges
 from lab.probing.space import FAMILIES, Space
+from lab.probing.witness import fatal_outcome
 from lab.progress import Listener, Progress
 from lab.progress_bar import progress_bar
 from lab.requests import Arithmetic, get_arithmetic
-from lab.results import Result, Verdict
-from lab.verdict.promotion import EXCLUSIVE
+from lab.results import Entry, Result, Verdict
+from lab.results.environment import environment
 
 
 def probe(
     candidate: Callable[..., Any],
-    reference: Callable[..., Any],
+    reference: Callable[..., Any] | str | PathLike[str],
     inputs: Any,
     arithmetic: str | Arithmetic | Mapping[str, Any] | None = None,
     *,
@@ -74,12 +78,13 @@ def probe(
             f"The candidate must be a function or module, not {type(candidate).__name__}: "
             "a probe runs it on other inputs. To judge dumps, use lab.check."
         )
+    reference = as_reference(reference)
     check_arguments(candidate, reference, gradients, is_dump=False)
     is_late, scope = _deadline(seconds), _scope(skip, nonfinite, mixtures)
     declared = None if arithmetic is None else get_arithmetic(arithmetic)
     given, seed = Inputs.of(inputs, reference), checked_seed(seed)
     quietly = catch_warnings(action="ignore")  # about inputs that the user never gave
-    with EXCLUSIVE, quietly, _always_compiling(), progress_bar(progress) as report:
+    with exclusively(), quietly, _always_compiling(), progress_bar(progress) as report:
         runnable = on_tensors(candidate, given)
         if isinstance(runnable, Jax) or given.has_jax:  # its arrays have none
             scope = replace(scope, skip={*scope.skip, "strides"})
@@ -89,29 +94,48 @@ def probe(
         limits = read_ranges({} if ranges is None else ranges, example.tensors)
         space = Space(example, None if "sizes" in scope.skip else bounds, limits, runnable, is_late)
         bench = Bench(runnable, space, declared, gradients, _mask(mask, given), seed)
-        search = Search(bench, scope, is_late)
-        search.run(report)
-        report(0.9, "Looking for the cause" if search.failures else "Summing up")
-        return (_failed if search.failures else _passed)(search, candidate, reference)
+        return _searched(Search(bench, scope, is_late), report, candidate, reference)
+
+
+def _searched(search: Search, progress: Progress, *sides: Callable[..., Any]) -> Result:
+    """Once a device is dead, whatever touches it next raises, or is taken to refuse an input."""
+    witness = search.bench.space.witness
+    devices = sorted(map(device_name, witness.devices))  # while they can still answer
+    try:
+        search.run(progress)
+        progress(0.9, "Looking for the cause" if search.failures else "Summing up")
+        result = (_failed if search.failures else _passed)(search, *sides)
+    except Exception:
+        if not (witness.last and witness.fault):
+            raise
+    if not (witness.last and (fault := witness.fault)):
+        return result
+    label, other = map(name_of, sides)
+    outcome = fatal_outcome(label, witness.last, fault)
+    seed, ran_on = search.bench.seed, environment(devices)
+    result = Result.of(f"{label} against {other}, probed", [outcome], seed=seed, environment=ran_on)
+    return result.with_origin("dead device", inputs=witness.last.inputs)
 
 
 def _passed(search: Search, *sides: Callable[..., Any]) -> Result:
     found = search.bench.verdict_on_example
     passed, remarks = len(coverage.having(search, Status.ROUNDING)), found.remarks
-    is_judged = verdict_of(found.whole, found.layers, remarks.gap) is Verdict.ROUNDING
     opening = f"none of {passed} inputs tells them apart in {found.whole.arithmetic.name}"
-    remarks = replace(
-        remarks,
-        opening=opening if is_judged and passed > 1 else "",
-        gap=remarks.gap or ("" if passed > 1 else "no input but the one given could be judged"),
+    others = Entry(name="other inputs")
+    if passed <= 1:
+        reason = "no input but the one given could be judged"
+        others = Entry(name=others.name, status="open", reason=reason, advice="it to lab.check")
+    found = found.with_remarks(
+        opening=opening if found.verdict is Verdict.ROUNDING and passed > 1 else "",
+        entries=[*remarks.entries, others],
         caveats=[*coverage.caveats(search), *remarks.caveats],
         notes=[*remarks.notes, "The errors shown are those on the inputs given."],
     )
-    return _result(search, replace(found, remarks=remarks), *sides)
+    return _result(search, found, *sides)
 
 
-def _failed(search: Search, candidate: Callable[..., Any], reference: Callable[..., Any]) -> Result:
-    failure = Failure.of(search)
+def _failed(search: Search, *sides: Callable[..., Any]) -> Result:
+    (candidate, reference), failure = sides, Failure.of(search)
     bench, case, trial = search.bench, failure.case, failure.trial
     called = bench.within(case, bench.candidate) if case.context else candidate
     found = failure.explained()
@@ -131,11 +155,12 @@ def _failed(search: Search, candidate: Callable[..., Any], reference: Callable[.
 
 def _result(search: Search, found: Examination, *sides: Callable[..., Any]) -> Result:
     label, other = map(name_of, sides)
-    remarks = replace(found.remarks, notes=[*found.remarks.notes, *coverage.notes(search)])
-    outcome = conclude(label, "supplied", found.whole, found.layers, remarks)
+    notes = [*found.remarks.notes, *coverage.notes(search)]
+    outcome = found.with_remarks(notes=notes).outcome(label, "supplied")
     exhibits = *coverage.tables(search), *layer_exhibits(found.layers, label)
     title = f"{label} against {other}, probed"
-    return Result.of(title, [outcome], exhibits=exhibits, seed=search.bench.seed)
+    seed, ran_on = search.bench.seed, environment(found.remarks.devices)
+    return Result.of(title, [outcome], exhibits=exhibits, seed=seed, environment=ran_on)
 
 
 def _always_compiling() -> AbstractContextManager[Any]:

@@ -9,20 +9,24 @@ from torch import Tensor, nn
 
 from lab.arithmetic import emulate
 from lab.backends.eager import FLOAT32
+from lab.engine.budget.reference import Reference, in_float64
+from lab.engine.causes.hypotheses import Suspect
+from lab.engine.judge.driver import examine
+from lab.engine.judge.subject import Display, Subject
 from lab.errors import LabError
 from lab.formats import get_format
-from lab.graphs.export import export_bytes
-from lab.graphs.interpreter import Interpreter
-from lab.graphs.loading import read_graph
-from lab.graphs.session import Session
+from lab.frontends.onnx.exporting.export import export_bytes
+from lab.frontends.onnx.interpreting.interpreter import Interpreter
+from lab.frontends.onnx.loading.reading import read_graph
+from lab.frontends.onnx.runtimes.session import Session
 from lab.results import Outcome, Table, Tolerance, Verdict
 from lab.results.exhibits import Cell
 from lab.results.metrics import compare_tensors
 from lab.training.callbacks import Appendix
 from lab.training.learner import Learner
 from lab.training.passes import Batch, inference, named_outputs, state_of, trainable
+from lab.training.quantised import DecodedConv, deployed
 from lab.training.runs import Run
-from lab.verdict import Reference, Suspect, in_float64, judge
 
 Tensors = dict[str, Tensor]
 
@@ -57,8 +61,11 @@ def trained_module(learner: Learner) -> nn.Module:
 
 
 def save(module: nn.Module, batch: Batch) -> bytes:
-    """The inference model, unfolded, so that a loader's rounding is that of the trained model."""
-    export = partial(export_bytes, module, _feeds(batch), fold=False)
+    """The inference model, unfolded, so that a loader's rounding is that of the trained model.
+
+    Quantisers are applied first. Left in the file, fp16 would compute other levels from them.
+    """
+    export = partial(export_bytes, deployed(module, DecodedConv), _feeds(batch), fold=False)
     try:
         return export(exporter="torchscript")
     except LabError:  # torch's newer exporter takes seconds, but knows more modules
@@ -137,13 +144,10 @@ class RoundTrip:
             name: Reference(self._outputs, name) for name in {a.arithmetic for a in loaded}
         }
         for loader, outputs in loaded.items():
-            yield judge(
-                outputs,
-                references[loader.arithmetic],
-                label=loader.label,
-                execution="emulated" if loader.is_emulated else "native",
-                suspects=(stale,),
-                tolerance=loader.tolerance,
+            display = Display(tolerance=loader.tolerance)
+            subject = Subject(outputs, references[loader.arithmetic], (stale,), display=display)
+            yield examine(subject).outcome(
+                loader.label, "emulated" if loader.is_emulated else "native"
             )
 
     def _table(self, loaded: Mapping[Loader, Tensors]) -> Table:
@@ -184,16 +188,14 @@ def _by_step(outputs: Mapping[int, Tensors]) -> Tensors:
 
 def _compare(actual: Tensor, expected: Tensor, loader: Loader) -> tuple[Cell, Cell]:
     """The largest difference, and whether every element is within the loader's tolerance."""
-    ours, theirs = actual.double().numpy(), expected.double().numpy()
-    diff = compare_tensors(
-        "", ours, theirs, get_format("fp32"), tolerance=loader.tolerance, cells=0
-    )
+    arrays = actual.double().numpy(), expected.double().numpy()
+    diff = compare_tensors("", *arrays, get_format("fp32"), tolerance=loader.tolerance, cells=0)
     return diff.metrics.max_error if diff.metrics else None, diff.outside_tolerance == 0
 
 
 def _judge_resumption(resumed: Run, whole: Run, save_at: int) -> Outcome:
-    ours, theirs = (_everything(run.learner) for run in (resumed, whole))
-    differing = [name for name in theirs if not torch.equal(ours[name], theirs[name])]
+    actual, expected = (_everything(run.learner) for run in (resumed, whole))
+    differing = [name for name in expected if not torch.equal(actual[name], expected[name])]
     same_losses = resumed.losses.tobytes() == whole.losses[save_at:].tobytes()
     reason = (
         f"every loss, weight and state after step {save_at} is the uninterrupted run's, bit for bit"
@@ -215,7 +217,7 @@ def _everything(learner: Learner) -> Tensors:
     state = [tensor.flatten() for tensor in learner.weights.state()]
     stored = {"the stored weights": learner.weights.vector}
     return (
-        state_of(learner.module)
+        {name: tensor.cpu() for name, tensor in state_of(learner.module).items()}
         | stored
         | {"the optimiser's state": torch.cat([*state, torch.zeros(0)])}
     )

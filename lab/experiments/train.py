@@ -1,21 +1,21 @@
 """Training side by side, from a request or from the user's own module."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from numbers import Integral
 from typing import Any
 
-import torch
 from torch import nn
 
-from lab.arithmetic.internals import without_modes
+from lab.backends import isolated
 from lab.backends.eager import FLOAT64
+from lab.engine.budget.promotion import repeatable
 from lab.errors import LabError
 from lab.experiments.round_trip import RoundTrip
 from lab.files import limits
+from lab.frontends.pytorch.devices import accelerators_of, call_on_cpu
 from lab.progress import SILENT, Cancelled, Listener, Progress
 from lab.requests import Training
 from lab.requests.base import suggestion
@@ -28,20 +28,12 @@ from lab.training.learner import Schedule, Setup
 from lab.training.parse_candidates import entrants_for, given_optimiser, plain_module, respelled
 from lab.training.passes import Loss
 from lab.training.policy import MakeOptimiser, optimiser_for
-from lab.training.quantised import Deployment, quantised
+from lab.training.quantised import QuantisedDeployment, quantised
 from lab.training.side_by_side import SideBySide
 from lab.training.tasks import Task, task_for
-from lab.verdict.promotion import repeatable
 
 
-@contextmanager
-def _undisturbed() -> Iterator[None]:
-    """The caller's own autocast or `emulate` would round the reference and the native runs too."""
-    with without_modes(), torch.autocast("cpu", enabled=False):
-        yield
-
-
-@_undisturbed()
+@isolated()
 def run(request: Training, progress: Progress = SILENT) -> Result:
     """Train a built-in model, or one made to suit the request's file."""
     limits.STEPS.check(request.steps, "steps: the run")
@@ -52,7 +44,7 @@ def run(request: Training, progress: Progress = SILENT) -> Result:
     runs = SideBySide(reference, entrants, request.steps, task.held_out)
     followers: list[Follower] = []
     if request.quantiser and request.quantiser.enabled:
-        followers.append(Deployment(runs, task.module, request.quantiser))
+        followers.append(QuantisedDeployment(runs, task.module, request.quantiser))
     if request.save_at:
         followers.append(RoundTrip(runs.candidates[0], request.save_at, request.stale_save))
     experiment = Experiment(runs, request.steps, followers, list(task.notes), request.to_dict())
@@ -64,10 +56,11 @@ def reference_for(request: Training, task: Task) -> Setup:
     quantiser = request.quantiser
     module = quantised(task.module, quantiser) if quantiser and quantiser.enabled else task.module
     schedule = _cosine(request.steps) if request.schedule == "cosine" else None
-    return Setup(module, task.loss, optimiser_for(request.descent), schedule, seed=request.seed)
+    setup = Setup(module, task.loss, optimiser_for(request.descent), schedule, seed=request.seed)
+    return setup.clipping_at(request.policy.clip_norm)
 
 
-@_undisturbed()
+@isolated()
 def train(
     module: nn.Module,
     loss: Loss,
@@ -100,13 +93,19 @@ def train(
     - `settings`: `optimiser` (a name, by default "adam", or a torch optimiser, its class, or a
       function of the parameters), `lr`, `convention`, `momentum`, `nesterov`, `betas`, `eps`
       and `weight_decay`; and the policy: `master_weights`, `weights`, `state`,
-      `stochastic_updates`, `loss_scale`, `dynamic_scale` and `growth_interval`.
+      `stochastic_updates`, `loss_scale`, `dynamic_scale`, `growth_interval`, `clip_norm` and
+      `clip_scaled`.
     """
     _check_arguments(loss, schedule, seed, steps=steps, save_at=save_at)
     seed, steps, save_at = int(seed), steps and int(steps), save_at and int(save_at)
-    policy, descent, optimiser = _read_settings(respelled(settings), plain_module(module))
+    module = plain_module(module)
+    policy, descent, optimiser = _read_settings(respelled(settings), module)
     exact = replace(FLOAT64, promotes=True)
-    reference = Setup(plain_module(module), loss, optimiser, schedule, exact, seed=seed)
+    hosted = loss
+    if accelerators_of(module.parameters()) and not isinstance(loss, nn.Module):
+        hosted = partial(call_on_cpu, loss)  # it may hold class weights there
+    reference = Setup(module, hosted, optimiser, schedule, exact, seed=seed)
+    reference = reference.clipping_at(policy.clip_norm)
     keeper, has_target = _Keeper(progress), takes_target(loss)
     with repeatable(seed):  # a DataLoader shuffles by the global generator
         stream, steps = as_batches(batches, steps, has_target)

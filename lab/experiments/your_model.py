@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -20,7 +21,7 @@ from lab.progress import Progress
 from lab.requests import ARITHMETICS, YourModel
 from lab.requests.check import Check
 from lab.requests.your_model import Variant
-from lab.results import Curves, Exhibit, Grid, Result
+from lab.results import Curves, Exhibit, Grid, Result, Series
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class _Subject:
     inputs: dict[str, Tensor]
     tokens: Sequence[str]
     note: str
+    only_logits: bool = False  # whether those alone are its output, and no caches
 
 
 def run(request: YourModel, progress: Progress) -> Result:
@@ -58,8 +60,8 @@ def run(request: YourModel, progress: Progress) -> Result:
         request=request.to_dict(),
         seed=0,
     )
-    origin = next((each.origin for each in checks if each.origin.door), merged.origin)
-    return merged.with_origin(origin.door, **origin.given)
+    origin = next((each.origin for each in checks if each.origin.entry_point), merged.origin)
+    return merged.with_origin(origin.entry_point, **origin.given)
 
 
 def _check_file(request: YourModel, file: str, progress: Progress) -> Result:
@@ -87,12 +89,19 @@ def _example(request: YourModel) -> _Subject:
 
 def _pretrained(request: YourModel, name: str) -> _Subject:
     model = Pretrained(name)
+    if not request.dumps:
+        model.require_room()
     ids, tokens = model.tokens(request.prompt, request.token_ids)
     if "cached" in request.decodings and not request.dumps:
         model.require_cache(len(ids))
-    note = f"The reference is transformers' {name} with eager attention, on the token ids {ids}."
-    reference = model.load(torch.float32, "eager")
-    return _Subject(name, reference, model.load, model.inputs(ids), tokens, note)
+    reference = model.on_disk() if request.dumps else model.load(torch.float32, "eager")
+    attention = "" if request.dumps else " with eager attention"
+    note = f"The reference is transformers' {name}{attention}, on the token ids {ids}."
+    # Whole and cached decoding can be ranked only by an output that both have.
+    only_logits = model.generates and not request.dumps
+    if only_logits:
+        reference.register_forward_hook(lambda _module, _inputs, output: output.logits)
+    return _Subject(name, reference, model.load, model.inputs(ids), tokens, note, only_logits)
 
 
 def _checked(subject: _Subject, variant: Variant, request: YourModel, progress: Progress) -> Result:
@@ -104,12 +113,18 @@ def _checked(subject: _Subject, variant: Variant, request: YourModel, progress: 
 
     def candidate(**inputs: Tensor) -> Any:
         with nullcontext() if is_native else emulate(arithmetic):
-            return decode_cached(model, **inputs) if is_cached else model(**inputs)
+            if is_cached:
+                return decode_cached(model, **inputs)
+            output = model(**inputs)
+            return output.logits if subject.only_logits else output
 
     given = candidate, subject.reference, subject.inputs, arithmetic
     result = check(*given, gradients=False, progress=progress)
     words = [arithmetic.name if is_native else f"emulated {arithmetic.name}"]
-    words += [variant.attention] * bool(request.model) + ["cached"] * is_cached
+    if request.model:
+        words.append(variant.attention)
+    if is_cached:
+        words.append("cached")
     how = {
         "label": ", ".join(words),
         "execution": "native" if is_native else "emulated",
@@ -140,8 +155,41 @@ def _side_by_side(checks: Sequence[Result]) -> Iterator[Curves]:
         for exhibit in result.exhibits
         if isinstance(exhibit, Curves) and exhibit.name == "errors"
     }
+    layers = _merged([chart.series[0].hover for chart in charts.values()])
+    positions = {layer: position for position, layer in enumerate(layers)}
+
+    def aligned(series: Series, label: str) -> Series:
+        """Each run has its own list of layers, and one x must be one layer in all."""
+        x = np.array([positions[layer] for layer in series.hover])
+        order = np.argsort(x, kind="stable")
+        hover = tuple(series.hover[index] for index in order)
+        changes = {"label": label, "x": x[order], "y": series.y[order], "hover": hover}
+        return series.model_copy(update=changes)
+
+    marks = {
+        mark.label: mark.model_copy(update={"x": positions[chart.series[0].hover[int(mark.x)]]})
+        for chart in charts.values()
+        for mark in chart.marks
+    }
     for kind in ("inherited", "own") if charts else ():
-        series = (each[kind].model_copy(update={"label": label}) for label, each in charts.items())
-        title = f"{kind.capitalize()} error along the model"
-        changes = {"name": kind, "title": title, "series": tuple(series)}
+        changes = {
+            "name": kind,
+            "title": f"{kind.capitalize()} error along the model",
+            "series": tuple(aligned(chart[kind], label) for label, chart in charts.items()),
+            "marks": tuple(marks.values()),
+        }
         yield next(iter(charts.values())).model_copy(update=changes)
+
+
+def _merged(orders: Sequence[Sequence[str]]) -> list[str]:
+    """Every name once. One that the earlier lists lack comes after its predecessor in its own."""
+    merged: list[str] = []
+    for order in orders:
+        place = 0
+        for name in order:
+            if name in merged:
+                place = merged.index(name) + 1
+            else:
+                merged.insert(place, name)
+                place += 1
+    return merged

@@ -7,6 +7,7 @@ from typing import Any
 from lab.errors import LabError
 from lab.files import layout, limits
 from lab.files.layout import UNNAMED, Contents, Hints
+from lab.files.leaves import add_metadata
 
 _SAFETENSORS_TYPES = {
     **{f"F{bits}": f"fp{bits}" for bits in (16, 32, 64)},
@@ -27,10 +28,12 @@ def read_safetensors(path: Path, hints: Hints) -> Contents:
             raise ValueError("its header is longer than the file")
         limits.TEXT_BYTES.check(length, "Its header")
         entries = json.loads(file.read(length))
-        entries.pop("__metadata__", None)
+        metadata = entries.pop("__metadata__", None)
+        if metadata and hints.plain_numbers:
+            add_metadata(contents, metadata)
         spans = {name: _span(name, entry, size) for name, entry in entries.items()}
         layout.check_length(sum(span.stop - span.start for span in spans.values()), size, "It")
-        data = layout.file_bytes(path)[8 + length :]
+        data = layout.file_bytes(path, hints)[8 + length :]
         for name, entry in entries.items():
             if (kind := entry["dtype"]) == "F4":
                 contents.add(name, layout.unpack_fp4(data[spans[name]]).reshape(entry["shape"]))
@@ -81,5 +84,5 @@ def read_raw(path: Path, hints: Hints) -> Contents:
             f"It has {size:,} bytes, but {hints.dtype} of shape {shape} takes {needed:,}. "
             "Check the dtype and the shape."
         )
-    values = layout.decode(layout.file_bytes(path), dtype, big_endian)
+    values = layout.decode(layout.file_bytes(path, hints), dtype, big_endian)
     return Contents({UNNAMED: values.reshape(shape)})

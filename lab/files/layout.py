@@ -39,11 +39,17 @@ DTYPES = {
 
 @dataclass(frozen=True, slots=True)
 class Hints:
-    """What the user says of a file that does not say it itself."""
+    """How to read a file. The first three are what the user says of one that does not say it."""
 
     dtype: str | None = None
     shape: tuple[int, ...] | None = None
     decimal: Literal["auto", "point", "comma"] = "auto"
+    plain_numbers: bool = False  # every leaf counts, and each file of a folder, as in `diff`
+    mapped: bool | None = None  # left on the disk until it is looked at; by default, if large
+    other_side: Path | None = None  # of a comparison; a file that it has too keeps its plain name
+
+
+NO_HINTS = Hints()
 
 
 class Unread(NamedTuple):
@@ -51,6 +57,7 @@ class Unread(NamedTuple):
 
     path: Path
     reason: str  # empty for a kind of file that has no reader
+    flaw: str = ""  # a clause, if it bars a pass even when both sides have it: "it is missing"
 
 
 @dataclass(slots=True)
@@ -60,9 +67,13 @@ class Contents:
     tensors: dict[str, Array] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     text: dict[str, "Written"] = field(default_factory=dict)  # with no dtype and no true shape
+    numbers: set[str] = field(default_factory=set)  # tensors made of plain scalars and lists
+    literals: dict[str, list[Any]] = field(default_factory=dict)  # text and the like, by cell
     unread: dict[str, Unread] = field(default_factory=dict)
     aliases: dict[str, str] = field(default_factory=dict)  # names without that of their file
-    skipped: dict[str, str] = field(default_factory=dict)  # files that gave nothing, by stem
+    in_file: dict[str, str] = field(default_factory=dict)  # names with their file's whole name
+    skipped: dict[str, Path] = field(default_factory=dict)  # a folder's settings, logs and the like
+    weights: dict[str, str] = field(default_factory=dict)  # as aliases, for each copy of a model
 
     def leave_unread(self, name: str, path: Path, reason: str) -> None:
         """Go on without it. Whoever judges the rest must say so."""
@@ -153,11 +164,17 @@ def damaged(kind: str) -> Iterator[None]:
         raise LabError(f"It is damaged, or not {kind} ({problem}). Save it again.") from error
 
 
-def file_bytes(path: Path) -> NDArray[np.uint8]:
-    """The whole file. A large one is mapped, and so takes no memory until it is looked at."""
-    if path.stat().st_size < _MAP_FROM:
-        return np.fromfile(path, np.uint8)
-    return np.asarray(np.memmap(path, np.uint8, mode="c"))
+def is_mapped(path: Path, hints: Hints) -> bool:
+    """Whether `file_bytes` leaves the file on the disk."""
+    size = path.stat().st_size
+    return size > 0 and (size >= _MAP_FROM if hints.mapped is None else hints.mapped)
+
+
+def file_bytes(path: Path, hints: Hints = NO_HINTS) -> NDArray[np.uint8]:
+    """The whole file. One that is mapped takes no memory until it is looked at."""
+    if is_mapped(path, hints):
+        return np.asarray(np.memmap(path, np.uint8, mode="c"))
+    return np.fromfile(path, np.uint8)
 
 
 def bytes_as_array(data: bytes) -> NDArray[np.uint8]:

@@ -3,21 +3,25 @@
 import ast
 import re
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
-from zipfile import ZipFile, ZipInfo
+from typing import IO, Any
+from zipfile import ZIP_STORED, BadZipFile, ZipFile, ZipInfo
 
 import numpy as np
 
 from lab.errors import LabError, LimitError
 from lab.files import layout
-from lab.files.archives import ZIP_MAGIC, open_archive
+from lab.files.archives import ZIP_MAGIC, open_archive, stored_bytes
 from lab.files.layout import UNNAMED, Array, Contents, DType, Hints
+from lab.files.leaves import add_leaf
 
 NPY_MAGIC = b"\x93NUMPY"
 _LONGEST_HEADER = 10_000
 _PIECE = 1 << 22
+
+_MOST_TEXT = 2**20  # bytes
 
 
 class _TextError(LabError):
@@ -43,7 +47,7 @@ def read_numpy(path: Path, hints: Hints) -> Contents:
             return _read_npz(path, hints)
         file.seek(0)
         header = _read_header(file, path.stat().st_size, hints, "The array")
-        return Contents({UNNAMED: header.array(layout.file_bytes(path)[file.tell() :])})
+        return Contents({UNNAMED: header.array(layout.file_bytes(path, hints)[file.tell() :])})
 
 
 def read_member(archive: ZipFile, member: ZipInfo, hints: Hints) -> Array:
@@ -59,25 +63,39 @@ def read_member(archive: ZipFile, member: ZipInfo, hints: Hints) -> Array:
         return header.array(data)
 
 
+def _text(archive: ZipFile, member: ZipInfo) -> Any:
+    """An array of text. One that is large, or any other member, is known by its checksum."""
+    if member.file_size <= _MOST_TEXT:
+        with suppress(ValueError, MemoryError, BadZipFile), archive.open(member) as file:
+            return np.lib.format.read_array(file).ravel()[:_MOST_TEXT]
+    return f"checksum {member.CRC:08x}"
+
+
 def _read_npz(path: Path, hints: Hints) -> Contents:
     contents = Contents()
     with open_archive(path, "a NumPy archive") as archive:
-        members = [m for m in archive.infolist() if m.filename.lower().endswith(".npy")]
-        members = [m for m in members if not m.filename.startswith("__MACOSX/")]
+        members = [m for m in archive.infolist() if not re.match(r"__MACOSX/|.*/$", m.filename)]
         readable = []
         for member in members:  # every header first, so that a refusal comes at once
+            if not member.filename.lower().endswith(".npy"):
+                add_leaf(contents, member.filename, _text(archive, member))
+                continue
             try:
                 with archive.open(member) as file:
-                    _read_header(file, member.file_size, hints, repr(member.filename))
-                readable.append(member)
+                    header = _read_header(file, member.file_size, hints, repr(member.filename))
+                    readable.append((member, header, file.tell()))
             except _TextError:
-                contents.notes.append(f"Left out, since it is text: {member.filename[:-4]}.")
+                add_leaf(contents, member.filename[:-4], _text(archive, member))
             except LimitError:
                 raise
             except LabError as error:
                 contents.leave_unread(member.filename[:-4], path, str(error))
-        for member in readable:
-            contents.add(member.filename[:-4], read_member(archive, member, hints))
+        data = layout.file_bytes(path, hints) if layout.is_mapped(path, hints) else None
+        for member, header, start in readable:
+            if data is not None and member.compress_type == ZIP_STORED:
+                contents.add(member.filename[:-4], header.array(stored_bytes(data, member)[start:]))
+            else:
+                contents.add(member.filename[:-4], read_member(archive, member, hints))
     return contents
 
 

@@ -22,6 +22,9 @@ _SPELLINGS: dict[str, Any] = {
     r"\bfalse\b": "0",
 }
 _SAMPLE = 10_000
+_COLUMN = 8  # fewer distinct values may all have as many digits by chance
+
+EXACT_INTEGERS = 2**53  # float64 holds every integer below this
 
 
 def respelt(text: str) -> str:
@@ -51,6 +54,14 @@ def share_of_numbers(cells: list[str]) -> float:
     return sum(map(is_number, filled)) / max(len(filled), 1)
 
 
+def are_integers_with_gaps(values: Array) -> bool:
+    """Whether they are floats only because some are missing, as in a column of ids with a null."""
+    if values.dtype.kind != "f" or not 0 < (gaps := np.isnan(values)).sum() < values.size:
+        return False
+    given = values[~gaps].astype(np.float64)
+    return bool(np.all((given == np.trunc(given)) & (np.abs(given) < EXACT_INTEGERS)))
+
+
 @dataclass(frozen=True, slots=True)
 class Digits:
     """The most that any number of a text keeps. `%.4f` fixes the first, and `%.4g` the second."""
@@ -67,6 +78,27 @@ class Digits:
         if not any(number.exponent for number in found):
             return None
         return cls(max(-int(n.exponent) for n in found), max(len(n.digits) for n in found))
+
+    @classmethod
+    def of_column(cls, cells: list[str], table: "Digits | None") -> "Digits | None":
+        """The column's own, or the table's if it has too few values to show a format."""
+        return cls.of(cells) if len(set(cells)) >= _COLUMN else table
+
+    @classmethod
+    def of_rounded(cls, values: Array) -> "Digits | None":
+        """Of Python's floats, which are written exactly, if a whole column was rounded first.
+
+        Nine in ten of them then use every decimal, or every significant digit.
+        """
+        sample = np.unique(values.ravel()[:: 1 + values.size // 1000])
+        cells = [*map(repr, sample[np.isfinite(sample)].tolist())]
+        if len(cells) < _COLUMN or (digits := cls.of(cells)) is None:
+            return None
+        full = sum(
+            own.exponent == -digits.decimals or len(own.digits) == digits.significant
+            for own in (Decimal(cell).as_tuple() for cell in cells)
+        )
+        return digits if 2 * full > len(cells) else None
 
     @np.errstate(all="ignore")
     def step(self, values: Array) -> Array:

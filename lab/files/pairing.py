@@ -2,13 +2,24 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+
+import numpy as np
 
 from lab.files.layout import Contents
 
-_WRAPPERS = re.compile(r"((module|_orig_mod)\.)+")  # added by DataParallel and torch.compile
-_DEEPEST_PREFIX = 4
+# Added by DataParallel, torch.compile, FSDP and activation checkpointing.
+_WRAPPER = r"module|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module"
+_WRAPPERS = re.compile(rf"(({_WRAPPER})\.)+")
+# What may stand anywhere in the names of a file: a wrapper, or a trainer's key for the weights.
+_INSIDE = [
+    re.compile(rf"(?<![^./])({names})\.")
+    for names in (_WRAPPER, rf"{_WRAPPER}|model|net|network|(model_)?state(_dict)?")
+]
+_DEEPEST_PREFIX = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +34,7 @@ class Pairing:
 
 def pair_names(actual: Collection[str], expected: Collection[str], *, lone: bool = True) -> Pairing:
     """Pair equal names, then names that differ by one prefix. With `lone`, two lone ones always."""
+    actual, expected = dict.fromkeys(actual), dict.fromkeys(expected)
     partners = {name: name for name in expected if name in actual}
     spare_actual = [name for name in actual if name not in partners]
     spare_expected = [name for name in expected if name not in partners]
@@ -36,6 +48,89 @@ def pair_names(actual: Collection[str], expected: Collection[str], *, lone: bool
         how = f"names are paired without the prefix {prefix!r} of the expected ones"
     elif lone and len(actual) == len(expected) == 1:
         partners = dict(zip(expected, actual, strict=True))
+    return _pairing(partners, actual, expected, how)
+
+
+def pair_nested(
+    actual: Collection[str], expected: Collection[str], plain: Collection[str] = ()
+) -> Pairing:
+    """As `pair_names`, for the names of files, in which a prefix can stand at any depth.
+
+    The names in `plain` are of numbers, such as an epoch, which do not keep tensors from pairing.
+    """
+    pairing = pair_names(actual, expected)
+    steps: list[Callable[[Pairing], dict[str, str]]] = [partial(_without, p) for p in _INSIDE]
+    steps += [_within_scopes, partial(_apart_from, plain)]
+    for step in steps:
+        if pairing.only_actual and pairing.only_expected and (found := step(pairing)):
+            how = pairing.how or "names are paired as {1!r} is with {0!r}".format(
+                *min(found.items())
+            )
+            partners = {partner: name for name, partner in pairing.pairs} | found
+            pairing = _pairing(partners, actual, expected, how)
+    return pairing
+
+
+def scopes(names: Iterable[str], pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """For each name, the widest part of the tree that holds it and none of the pairs."""
+    settled = {prefix for pair in pairs for name in pair for prefix in _prefixes(name)}
+    return {
+        name: next((prefix[:-1] for prefix in _prefixes(name) if prefix not in settled), name)
+        for name in names
+    }
+
+
+def _without(parts: re.Pattern[str], pairing: Pairing) -> dict[str, str]:
+    """The partners of expected names, where one name on each side is the same without these."""
+    actual, expected = (
+        _grouped(names, lambda name: parts.sub("", name))
+        for names in (pairing.only_actual, pairing.only_expected)
+    )
+    return {
+        names[0]: actual[bare][0]
+        for bare, names in expected.items()
+        if len(names) == len(actual.get(bare, ())) == 1
+    }
+
+
+def _within_scopes(pairing: Pairing) -> dict[str, str]:
+    """The partners that one prefix gives, in each part of the tree where no name agrees yet."""
+    scope = scopes([*pairing.only_actual, *pairing.only_expected], pairing.pairs)
+    actual, expected = (
+        _grouped(names, scope.__getitem__) for names in (pairing.only_actual, pairing.only_expected)
+    )
+    found: dict[str, str] = {}
+    for key in actual.keys() & expected.keys():
+        shared = set.intersection(*({*_prefixes(n)} for n in (*actual[key], *expected[key])))
+        start = max(shared, key=len, default="")
+        inner = ([name.removeprefix(start) for name in side[key]] for side in (actual, expected))
+        found |= {start + e: start + a for a, e in pair_names(*inner, lone=False).pairs}
+    return found
+
+
+def _apart_from(plain: Collection[str], pairing: Pairing) -> dict[str, str]:
+    if any(name not in plain for name, _ in pairing.pairs):
+        return {}
+    sides = pairing.only_actual, pairing.only_expected
+    tensors = ([name for name in names if name not in plain] for names in sides)
+    return {partner: name for name, partner in pair_names(*tensors).pairs}
+
+
+def _grouped(names: Iterable[str], key: Callable[[str], str]) -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        groups.setdefault(key(name), []).append(name)
+    return groups
+
+
+def _prefixes(name: str) -> list[str]:
+    """Each with its separator, the shortest first."""
+    return [name[: cut.end()] for cut in islice(re.finditer(r"[./]", name), _DEEPEST_PREFIX)]
+
+
+def _pairing(
+    partners: dict[str, str], actual: Iterable[str], expected: Collection[str], how: str
+) -> Pairing:
     taken = set(partners.values())
     return Pairing(
         pairs=[(partners[name], name) for name in expected if name in partners],
@@ -47,9 +142,12 @@ def pair_names(actual: Collection[str], expected: Collection[str], *, lone: bool
 
 def pair_contents(actual: Contents, expected: Contents) -> Pairing:
     """By name, or without the names of two folders' main files, if that pairs more."""
-    plain = pair_names(actual.tensors, expected.tensors)
+    plain = pair_nested(actual.tensors, expected.tensors, actual.numbers | expected.numbers)
+    if not (actual.aliases or expected.aliases):
+        return plain
     left, right = ({c.aliases.get(n, n): n for n in c.tensors} for c in (actual, expected))
-    bare = pair_names(left, right)
+    numbers = {c.aliases.get(name, name) for c in (actual, expected) for name in c.numbers}
+    bare = pair_nested(left, right, numbers)
     is_whole = (len(left), len(right)) == (len(actual.tensors), len(expected.tensors))
     if len(bare.pairs) <= len(plain.pairs) or not is_whole:
         return plain
@@ -61,14 +159,35 @@ def pair_contents(actual: Contents, expected: Contents) -> Pairing:
     )
 
 
+def pair_literals(actual: Contents, expected: Contents, tensors: Pairing) -> list[tuple[str, str]]:
+    """The pairs that have a literal on either side. The other may be a tensor with no partner."""
+    if not (actual.literals or expected.literals):
+        return []
+    sides = (
+        replace(
+            side,
+            tensors=side.tensors | dict.fromkeys(side.literals, np.empty(0)),
+            numbers=set(side.literals),
+        )
+        for side in (actual, expected)
+    )
+    left, right = (
+        {*actual.literals, *tensors.only_actual},
+        {*expected.literals, *tensors.only_expected},
+    )
+    return [
+        (name, partner)
+        for name, partner in pair_contents(*sides).pairs
+        if name in left and partner in right
+        if name in actual.literals or partner in expected.literals
+    ]
+
+
 def _common_prefix(longer: list[str], shorter: list[str], *, wrappers_only: bool) -> str:
     """The one prefix whose removal pairs the most names."""
     wanted = set(shorter)
     votes = Counter(
-        name[: cut.end()]
-        for name in longer
-        for cut in list(re.finditer(r"[./]", name))[:_DEEPEST_PREFIX]
-        if name[cut.end() :] in wanted
+        prefix for name in longer for prefix in _prefixes(name) if name[len(prefix) :] in wanted
     )
     ranked = [
         vote for vote in votes.most_common() if not wrappers_only or _WRAPPERS.fullmatch(vote[0])

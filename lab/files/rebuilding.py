@@ -33,6 +33,14 @@ def is_array(node: Any) -> bool:
     return not node.kind.endswith("from_type_v2") or bool(_ARRAY.fullmatch(node.arguments[0].kind))
 
 
+def is_scalar(node: Any) -> bool:
+    """Whether it stands for one of NumPy's real numbers."""
+    is_numpy = isinstance(node, Record) and re.fullmatch(
+        r"numpy\.\w+\.multiarray\.scalar", node.kind
+    )
+    return bool(is_numpy and re.fullmatch(r"[fiub][1248]", str(node.arguments[0].arguments[0])))
+
+
 def itemsize(storage: Reference) -> int:
     """The bytes of one of its elements."""
     name = _stored_type(storage)
@@ -69,7 +77,7 @@ class Rebuilder:
                 return self.array(given[0], what)
             case "device_tensor_from_cpu_tensor" | "device_tensor_from_numpy":
                 values, dtype = self.array(given[0], what), layout.stated_dtype(given[1].kind, what)
-                self._spend(values.shape, dtype.itemsize * (dtype != values.dtype), what)
+                self.spend(values.shape, dtype.itemsize * (dtype != values.dtype), what)
                 return values.astype(dtype, copy=False)
             case "qtensor":
                 return self._dequantised(what, self._view(what, *given[:4]), *given[4][1:])
@@ -78,6 +86,8 @@ class Rebuilder:
             case "_reconstruct":
                 *_, shape, dtype, fortran, data = record.state
                 return self._numpy(what, data, dtype, shape, "F" if fortran else "C")
+            case "scalar":
+                return self._numpy(what, given[1], given[0], (), "C")
             case "_frombuffer":
                 return self._numpy(what, *given[:4])
             case "meta_tensor_no_storage":
@@ -97,12 +107,14 @@ class Rebuilder:
             raise ValueError("it holds less data than it promises")
         offset += window[0][1] if any(window) else 0
         reach = sum((size - 1) * index(step) for size, step in zip(shape, strides, strict=True))
-        if not self._spend(shape, dtype.itemsize, what):
+        if not self.spend(shape, dtype.itemsize, what):
             return np.empty(shape, dtype)
         if min([offset, *strides]) < 0 or (offset + reach + 1) * dtype.itemsize > data.size:
             raise ValueError("a tensor reaches past its data")
+        if data.ctypes.data % dtype.itemsize:  # aligned once, so that tied weights stay one
+            data = self.storages[key] = data.copy()
         stretch = data[offset * dtype.itemsize : (offset + reach + 1) * dtype.itemsize]
-        bits = np.require(stretch.view(f"u{dtype.itemsize}"), requirements="A")
+        bits = stretch.view(f"u{dtype.itemsize}")
         bits = bits.byteswap() if self.big_endian else bits
         steps = [step * dtype.itemsize for step in strides]
         values = np.ndarray(shape, bits.dtype, bits, strides=steps).view(dtype)
@@ -111,7 +123,7 @@ class Rebuilder:
     def _dequantised(
         self, what: str, codes: Array, scale: Any, zero: Any, axis: int | None = None
     ) -> Array:
-        self._spend(codes.shape, 4, what)
+        self.spend(codes.shape, 4, what)
         if axis is not None:
             along = [-1] + [1] * (codes.ndim - axis - 1)
             scale, zero = (self.array(part, what).reshape(along) for part in (scale, zero))
@@ -123,9 +135,9 @@ class Rebuilder:
 
         *indices, values = (self.array(part, what) for part in parts if is_array(part))
         for part in (*indices, values):
-            self._spend(part.shape, 8, what)
+            self.spend(part.shape, 8, what)
         shape = next(p.arguments[0] for p in parts if getattr(p, "kind", "") == "torch.Size")
-        self._spend(shape, 8, what)
+        self.spend(shape, 8, what)
         wide = values.astype(np.float64 if values.dtype.kind not in "biu" else np.int64)
         tensors = [torch.tensor(part) for part in (*indices, wide)]
         options = {"layout": getattr(torch, kind.removeprefix("torch."))}
@@ -142,10 +154,10 @@ class Rebuilder:
         if isinstance(data, Record):  # protocol 2 spells bytes as a call that encodes text
             data = data.arguments[0] if data.arguments else b""
         raw = layout.bytes_as_array(data.encode("latin-1") if isinstance(data, str) else data)
-        self._spend(shape, kind.itemsize, what)
+        self.spend(shape, kind.itemsize, what)
         return layout.decode(raw, kind, dtype.state[1] == ">").reshape(shape, order=order)
 
-    def _spend(self, shape: Any, itemsize: int, what: str) -> int:
+    def spend(self, shape: Any, itemsize: int, what: str) -> int:
         """A sparse tensor, or one under many names, can stand for far more than is stored."""
         count = layout.check_shape(shape, what)
         self.unpacked += count * itemsize

@@ -7,6 +7,7 @@ from typing import Any
 
 from lab.errors import LabError
 from lab.files.limits import TEXT_BYTES
+from lab.files.outputs import note_inputs
 from lab.files.paths import AnyPath, as_path
 from lab.files.reading import reading
 from lab.files.text import decode_text
@@ -23,6 +24,8 @@ _SLIPS = {
     r"=\s*\[?\s*[A-Za-z]": "Put text in double quotes.",
     r"^[^=:\[\]{}]*$": "Remove the line, or in TOML begin it with #.",
 }
+_KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
+_LONG_KEY = re.compile(rf"(?:^|[{{,])[ \t\[]*+(?:{_KEY_PART}\.){{32}}", re.MULTILINE)
 
 
 def read_request(path: AnyPath) -> Request:
@@ -30,7 +33,9 @@ def read_request(path: AnyPath) -> Request:
     with reading(path) as source:
         TEXT_BYTES.check(source.stat().st_size, "It")
         request = parse_request(source.read_bytes())
-    return request.with_files(lambda name: str(source.parent / as_path(name)))
+    request = request.with_files(lambda name: str(source.parent / as_path(name)))
+    note_inputs(request.to_dict())
+    return request
 
 
 def parse_request(data: bytes) -> Request:
@@ -42,6 +47,8 @@ def parse_request(data: bytes) -> Request:
     try:
         if is_json:
             fields = json.loads(text, object_pairs_hook=_without_repeats)
+        elif _LONG_KEY.search(text):  # tomllib's memory grows with the square of a key's parts
+            raise RecursionError
         else:
             fields = tomllib.loads(text)
     except (json.JSONDecodeError, tomllib.TOMLDecodeError) as error:
@@ -52,6 +59,11 @@ def parse_request(data: bytes) -> Request:
         raise LabError(str(error)) from None
     if not isinstance(fields, dict):
         raise LabError('A request is one object, such as {"kind": "smooth_l1"}, not a list.')
+    if "verdict" in fields and "summary" in fields:
+        raise LabError(
+            "It is a report, which holds too little to be opened again. Give the saved run, a "
+            ".lab file, or the request file."
+        )
     if "\ufffd" in repr(fields):
         raise LabError("A name or a path in it is not UTF-8. Save the file as UTF-8.")
     return Request.from_dict(fields)

@@ -6,8 +6,11 @@ slow on tables as wide as a vocabulary.
 
 import csv
 import re
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from itertools import accumulate, takewhile
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,9 +19,13 @@ from lab.files.layout import Array, listed
 from lab.files.numerals import is_number, respelt, share_of_numbers, ungrouped
 
 _COMMENT = re.compile(r"(?:^|\s)(?:#(?![A-Z]{3}|N/A)|//).*|^%.*")  # but not #N/A or #NUM!
+_ERROR_CELL = re.compile(r"#(N/A|[A-Z/0]+[!?])")  # as a spreadsheet writes it
 _SEPARATORS = {";": ";", "|": r"\|", ",": r",\s|,$|\s,|^,", "\t": "\t"}
 _DECIMAL_COMMA = re.compile(r"[+\-\u2212]?\d+(,\d+)?([eE][+-]?\d+)?|[+-]?(nan|inf)", re.IGNORECASE)
 _SPACED_COMMAS = re.compile(r"\d,\d+(e[+-]?\d+)? +\S|(\d|nan|inf) +[+-]?\d+,\d", re.IGNORECASE)
+_QUOTED_CELL = re.compile(r'(?<![^,;\t\n])"(?:[^"]|"")*+"(?![^,;\t\n])')
+_SPACED_QUOTE = re.compile(r' *("[^"]*")')
+_LINE_BREAK = "\u2424"  # stands for one inside a cell
 _SLIP = re.compile(r"\W?[\d.,]+\S{0,2}|#\S+|n/?a|null|none", re.IGNORECASE)
 
 
@@ -41,39 +48,133 @@ class Table:
     columns: list[Choice] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     doubt: str = ""  # of the separator
+    index: str = ""  # the title of a first column that may only number the rows
+    labels: dict[str, list[Any]] = field(default_factory=dict)  # columns that were left out
+    words: dict[str, list[Any]] = field(default_factory=dict)  # the same, by their titles
 
 
-def find_table(text: str, decimal: str) -> Table:
-    """The table in the text. What is left out is noted, and what is unclear is refused."""
+def find_table(text: str, decimal: str, *, is_exported: bool) -> Table:
+    """The table in the text. What is left out is noted, and what is unclear is refused.
+
+    `is_exported` says that the file has a spreadsheet's line ends or byte order mark.
+    """
     declared = re.match(r'\s*"?sep=([^"\n])"?[;,\t]*\n', text, re.IGNORECASE)
-    numbered = enumerate(ungrouped(text, "\u00a0\u202f").split("\n"), 1)
-    lines = {n: _COMMENT.sub("", s) if re.search("[#/%]", s) else s for n, s in numbered}
+    whole = _rows_by_line(ungrouped(text, "\u00a0\u202f"))
+    lines = {n: _COMMENT.sub("", s) if re.search("[#/%]", s) else s for n, s in whole.items()}
     filled = [n for n, line in lines.items() if re.search(r'[^\s,;|"]', line)]
     mark, doubt = (declared[1], "") if declared else _separator([lines[n] for n in filled], decimal)
+    cut = {n: line for n, line in whole.items() if line != lines[n]}
+    rows = _labelled_rows(cut, {n: lines[n] for n in filled if n not in cut}, mark) if cut else {}
+    lines, filled = lines | rows, sorted({*filled, *rows})
     first, unsure = _first_row([lines[n] for n in filled], mark)
     above = {n: _split(lines[n], mark) for n in filled[:first]}
     top = max(above, default=0)
-    # Pandas writes a row of NaN as a spreadsheet writes a gap.
-    gap = mark * lines[filled[-1]].count(mark) if mark != " " else '""'
-    gaps = [n for n, line in lines.items() if gap and line == gap and n > top]
+    header, last = above.get(top, []), _split(lines[filled[-1]], mark)
+    is_title = 0 < len(_trimmed(header)) < len(_trimmed(last))
+    # Pandas writes a row of NaN as empty cells. Below a title, the table has not begun yet.
+    gaps = [
+        n
+        for n in lines.keys() - filled
+        if n > (filled[first] if is_title else top)
+        if lines[n].strip(None if mark == " " else " ")
+        if _split(lines[n], mark) == [""] * len(last)
+    ]
     body = sorted([*filled[first:], *gaps])
-    header = above.get(top, [])
-    table = Table(_cells({n: lines[n] for n in body}, mark), body, mark, header, doubt=doubt)
+    written = _cells({n: lines[n] for n in body}, mark)
+    header = header or _commented_titles([s for n, s in cut.items() if n < body[0]], last, mark)
+    stripped = np.asarray(np.frompyfunc(str.strip, 1, 1)(written))
+    table = Table(stripped, body, mark, header, doubt=doubt)
     if above:
         dropped = [f"line {n} ({listed(_trimmed(cells), 4):.60})" for n, cells in above.items()]
         table.notes.append(f"Taken for a title or header, and left out: {listed(dropped, 3)}.")
-    _choose_rows(table, ~np.isin(body, gaps), unsure)
-    _choose_columns(table)
+    # A row of data may be among them, so those with a number are compared as text.
+    if numbered := [lines[n] for n, cells in above.items() if n != top and share_of_numbers(cells)]:
+        table.labels["title"] = numbered
+    is_sheet = (mark == ";" or (is_exported and mark != " ")) and not _counts(header)
+    _choose_rows(table, ~np.isin(body, gaps), unsure=unsure, is_sheet=is_sheet)
+    _choose_columns(table, written)
+    if "#" in text:
+        _set_marked_cells_aside(table)
     return table
+
+
+def _rows_by_line(text: str) -> dict[int, str]:
+    """Each row by the number of its first line. A quoted cell may go on over several."""
+    rows = _QUOTED_CELL.sub(lambda cell: cell[0].replace("\n", _LINE_BREAK), text).split("\n")
+    starts = accumulate((1 + row.count(_LINE_BREAK) for row in rows), initial=1)
+    return dict(zip(starts, rows, strict=False))
+
+
+def _labelled_rows(remarks: dict[int, str], others: dict[int, str], mark: str) -> dict[int, str]:
+    """The lines that only look like comments: rows of the table with a label such as `##ing`."""
+    if not (table := [_split(line, mark) for line in others.values()]):
+        return {}
+    start = min(others)
+
+    def numbered(rows: Iterable[list[str]]) -> list[list[str]]:
+        return [row for row in rows if len(row) == len(table[-1]) > 1 and share_of_numbers(row)]
+
+    data = numbered(table) or numbered(_split(s, mark) for n, s in remarks.items() if n > start)
+    if not data:
+        return {}
+    has_text = [
+        any(cell and not is_number(cell) for cell in column)
+        for column in zip(*(data[1:] or data), strict=True)
+    ]
+    has_text[0] |= _is_indexed(table[0], table[-1]) or _is_label(data[0][0])
+
+    def is_row(cells: list[str], *, in_body: bool) -> bool:
+        if len(cells) != len(has_text):
+            return False
+        if re.fullmatch(r"#\d\S*", cells[0]):
+            return True
+        cells = ["" if _ERROR_CELL.fullmatch(cell) else cell for cell in cells]
+        if in_body and re.fullmatch(r"#\s*\S+", cells[0]):
+            cells[0] = ""
+        values = [cell for cell, is_text in zip(cells, has_text, strict=True) if not is_text]
+        return bool(values) and all(is_number(cell) or not cell for cell in values)
+
+    return {n: s for n, s in remarks.items() if is_row(_split(s, mark), in_body=n > start)}
+
+
+def _commented_titles(remarks: list[str], last: list[str], mark: str) -> list[str]:
+    """From the last comment above the table that has a word for each column, as NumPy writes."""
+    headers = (_split(line.lstrip("# "), mark) for line in remarks[::-1] if line.startswith("#"))
+    for cells in headers:
+        are_words = all(re.search(r"^$|[^\W\d]", c) and not re.search(r":( |$)", c) for c in cells)
+        if len(cells) == len(last) > 1 and are_words and not share_of_numbers(cells):
+            return cells
+    return []
+
+
+def _set_marked_cells_aside(table: Table) -> None:
+    """Among numbers, a cell such as `#1` or `#DIV/0!` is NaN, and is compared as text."""
+    marked = np.asarray(np.frompyfunc(str.startswith, 2, 1)(table.cells, "#"), bool)
+    if marked.any():
+        table.notes.append("Cells that begin with # were read as NaN.")
+        table.labels["marked cells"] = table.cells[marked].tolist()
+        if len(table.header) == marked.shape[1]:
+            for at in np.flatnonzero(marked.any(axis=0)):
+                table.words[table.header[at]] = table.cells[marked[:, at], at].tolist()
+        table.cells[marked] = "nan"
+
+
+def _is_indexed(header: list[str], last: list[str]) -> bool:
+    """Whether the header leaves the first column untitled, as pandas does for its index."""
+    return len(header) == len(last) and not header[0]
 
 
 def _separator(lines: list[str], decimal: str) -> tuple[str, str]:
     """It, and any doubt of it. The last lines decide, since a title may hold any punctuation."""
+    if _has_header_with_commas(lines):
+        return ",", ""
     tail = [line[:2000].strip(" ") for line in lines[-500:]]
     data = [line for line in tail if _is_mostly_numbers(re.findall(r'[^\s,;|"]+', line))]
     unquoted = re.sub(r'"[^"\n]*("|$)', "0", "\n".join(data or tail), flags=re.MULTILINE)
-    if sure := next((mark for mark, sign in _SEPARATORS.items() if re.search(sign, unquoted)), ""):
-        return sure, ""
+    for mark, sign in _SEPARATORS.items():
+        is_in_a_label = "," in unquoted and 2 * unquoted.count(mark) < unquoted.count("\n")
+        if re.search(sign, unquoted) and not is_in_a_label:
+            return mark, ""
     if "," not in unquoted or _SPACED_COMMAS.search(unquoted):
         return " ", ""
     if decimal == "point" or not data or not all(map(_DECIMAL_COMMA.fullmatch, data)):
@@ -87,6 +188,17 @@ def _separator(lines: list[str], decimal: str) -> tuple[str, str]:
     )
 
 
+def _has_header_with_commas(lines: list[str]) -> bool:
+    """Whether commas alone part some titles, and each row below has as many, whatever its words."""
+    bare = [_QUOTED_CELL.sub("text", line) for line in lines[:20]]
+    return any(
+        re.search(r"[^\W\d],[^\W\d]", line)
+        and not re.search(r"[;|\t]", line)
+        and {row.count(",") for row in bare[at + 1 :]} == {line.count(",")}
+        for at, line in enumerate(bare)
+    )
+
+
 def _is_mostly_numbers(cells: list[str]) -> bool:
     return share_of_numbers(cells) > 0.5 or (len(cells) == 2 and is_number(cells[1]))
 
@@ -94,10 +206,29 @@ def _is_mostly_numbers(cells: list[str]) -> bool:
 def _first_row(lines: list[str], mark: str) -> tuple[int, bool]:
     """Where the numbers begin, and whether that row could be pandas' header 0, 1, 2."""
     last = _split(lines[-1], mark) if lines else []
-    first = next((i for i, line in enumerate(lines) if _is_data(_split(line, mark), last)), None)
+    width, outer = len(last), len([*takewhile(_is_label, last[1:-1])])
+    tail = [row for line in lines[1:][-20:] if len(row := _split(line, mark)) == width]
+    places = [
+        at
+        for at, cell in enumerate(last[outer:], outer)
+        if at == outer or not (_is_label(cell) if cell else _are_labels(row[at] for row in tail))
+    ]
+
+    def inner(line: str) -> list[str]:
+        """Without the outer levels of an index that has several, and later columns of words."""
+        cells = _split(line, mark)
+        return [cells[at] for at in places] if len(cells) == width else cells
+
+    last = [last[at] for at in places]
+    labelled = bool(lines) and (
+        _is_label(last[0])
+        or _is_indexed(inner(lines[0]), last)
+        or _are_labels(inner(line)[0] for line in lines[1:][-20:])
+    )
+    first = next((i for i, line in enumerate(lines) if _is_data(inner(line), last, labelled)), None)
     if first is None:
         raise LabError("It holds no row of numbers. Save one tensor, a row to a line.")
-    cells, *below = (_split(line, mark) for line in lines[first : first + 20])
+    cells, *below = map(inner, lines[first : first + 20])
     titled = not is_number(cells[0])
     if not below or not _counts(_trimmed(cells)[titled:]):
         return first, False
@@ -107,24 +238,29 @@ def _first_row(lines: list[str], mark: str) -> tuple[int, bool]:
     return first + is_header, not is_header
 
 
-def _is_data(cells: list[str], last: list[str]) -> bool:
+def _is_data(cells: list[str], last: list[str], labelled: bool) -> bool:
     """Lenient, so that a row with a slip in it is refused later rather than dropped as a title."""
-    cells = [cell.replace("\ufffd", "") for cell in cells]
+    cells = ["nan" if _ERROR_CELL.fullmatch(c) else c.replace("\ufffd", "") for c in cells]
+    is_row = labelled and len(cells) == len(last) > 2 and _is_label(cells[0])
+    if is_row and share_of_numbers(cells[1:]) >= 0.5:
+        return True
     filled, share = [cell for cell in cells if cell], share_of_numbers(cells)
     if share == 1 or (len(cells) != len(last) and len(_trimmed(cells)) != len(_trimmed(last))):
         return share == 1
     if len(cells) == 1:
         return bool(_SLIP.fullmatch(cells[0]))
-    return share >= 0.5 and (len(filled) > 2 or is_number(filled[0]) or _is_word(last[0]))
+    return share >= 0.5 and (
+        len(filled) > 2 or is_number(filled[0]) or filled[0].startswith("#") or labelled
+    )
 
 
 def _cells(lines: dict[int, str], mark: str) -> Array:
     """A separator may end some rows and not others, as in an array of C."""
-    rows = [re.sub(r' +"', '"', s) if mark != " " and '"' in s else s for s in lines.values()]
+    rows = [_SPACED_QUOTE.sub(r"\1", s) if mark != " " and '"' in s else s for s in lines.values()]
     if len({row.count(mark) for row in rows}) > 1:
         widths = {n: len(_trimmed(_split(line, mark))) for n, line in lines.items()}
         if len(set(widths.values())) == 1:
-            rows = [row.rstrip(f"{mark} ") for row in rows]
+            rows = [re.sub(rf"({re.escape(mark)} *)+$", "", row) for row in rows]
     try:
         cells = np.loadtxt(rows, object, None, mark.strip(" ") or None, ndmin=2, quotechar='"')
     except ValueError:
@@ -137,25 +273,29 @@ def _cells(lines: dict[int, str], mark: str) -> Array:
         ) from None
     if len(cells) != len(rows):
         raise LabError("A quote is opened on one line and closed on another. Remove it.")
-    return np.asarray(np.frompyfunc(str.strip, 1, 1)(cells))
+    return cells
 
 
-def _choose_rows(table: Table, filled: Array, unsure: bool) -> None:
-    table.rows = [Choice(filled), Choice(filled | True, "Rows of empty cells were read as NaN.")]
+def _choose_rows(table: Table, filled: Array, *, unsure: bool, is_sheet: bool) -> None:
+    """A row of empty cells is NaN. Only at a spreadsheet's end may it be padding."""
+    table.rows = [Choice(filled | True)]
+    if is_sheet:
+        unpadded = np.arange(filled.size) <= np.flatnonzero(filled)[-1]
+        table.rows = [Choice(unpadded), Choice(filled | True, "Empty rows were read as NaN.")]
     if unsure:
         note = f"Line {table.lines[0]} was taken for a header that counts the columns."
         below = np.arange(filled.size) > filled.argmax()
         table.rows += [Choice(kept & below, note) for kept, _ in table.rows]
-    has_gaps = not filled.all() and (unsure or (filled[0] and table.separator == " "))
-    if _counts(table.header) or has_gaps:  # pandas wrote it
-        table.rows.reverse()
-        table.notes += [note] if unsure else []
+        if _counts(table.header) or not (is_sheet or filled.all()):  # pandas wrote it
+            table.rows.reverse()
+            table.notes.append(note)
 
 
-def _choose_columns(table: Table) -> None:
-    """Without empty margins, a first column that names or counts the rows, and a last of words."""
+def _choose_columns(table: Table, written: Array) -> None:
+    """Without empty margins, a first column that names or counts the rows, and columns of words."""
     cells = table.cells[table.rows[0].kept]
     has_titles = len(table.header) == cells.shape[1]
+    table.header = distinct(table.header)
     titles = np.array(table.header if has_titles else [""] * cells.shape[1], object)
     used = np.flatnonzero((cells != "").any(axis=0) | (titles != ""))
     left, right = (used[0], used[-1]) if used.size else (0, 0)
@@ -163,22 +303,66 @@ def _choose_columns(table: Table) -> None:
     is_index = title in ("", "unnamed: 0") and not any(re.match(r"-?\d*[.,]\d", c) for c in column)
     is_count = title in ("", "unnamed: 0", "index") and (_counts(column) or _counts(["0", *column]))
     labels = np.zeros(cells.shape[1], bool)
-    if left < right and (is_index or is_count or (len(column) > 1 and all(map(_is_word, column)))):
+    # Spaces count in text, as in the token " cat", but not around the numbers of an index.
+    is_digits = [all(map(str.isdigit, column)) for column in cells.T]
+    text = np.where(is_digits, cells, written[table.rows[0].kept])
+    if left < right and (is_index or is_count or (len(column) > 1 and _are_labels(column))):
         table.notes.append("The first column was taken for the rows' labels, and left out.")
-        labels[left] = True
-        left += 1
-    if left < right and len(cells) > 1 and all(map(_is_word, cells[:, right])):
-        table.notes.append("The last column holds only words, and was left out.")
-        labels[right] = True
-        right -= 1
+        table.index = titles[left] if is_index or is_count else ""
+        start, left = left, left + 1
+        while left < right and _is_level(cells[:, left], titles[left] if has_titles else None):
+            left += 1
+        labels[start:left] = True
+        table.labels["labels"] = [", ".join(row) for row in text[:, start:left]]
+    words = np.array([bool(t) and _is_text(cells[:, at]) for at, t in enumerate(titles)]) & ~labels
+    while left < right and (words[right] or (len(cells) > 1 and _are_labels(cells[:, right]))):
+        words[right], right = True, right - 1
+    if words.any() and not words[left : right + 1].all():
+        table.notes.append("Columns of words were left out of its numbers.")
+        labels, table.labels["words"] = labels | words, [*map(", ".join, text[:, words])]
+    for at in np.flatnonzero(labels):
+        table.words[titles[at]] = [cell.replace(_LINE_BREAK, "\n") for cell in text[:, at]]
+    if (untitled := labels & (titles == "")).any():
+        table.words[""] = [*map(", ".join, text[:, untitled])]
     table.cells[:, labels] = ""
     place = np.arange(cells.shape[1])
-    inner = (left <= place) & (place <= right)
+    inner = (left <= place) & (place <= right) & ~labels
     table.columns = [Choice(inner), Choice(~labels, "Columns of empty cells were read as NaN.")]
     column = cells[:, left].tolist()
-    if left < right and (all(map(str.isdigit, column)) if title else _counts(column)):
+    is_numbered = all(map(str.isdigit, column)) if title else _counts(column)
+    if is_numbered and inner[left] and inner.sum() > 1:
         note = "The first column was taken for the rows' index, and left out."
         table.columns.append(Choice(inner & (place > left), note))
+        table.index = table.index or titles[left]
+
+
+def distinct(titles: Iterable[str]) -> list[str]:
+    """A title that repeats is numbered, as pandas does it: `loss`, `loss.1`."""
+    seen: Counter[str] = Counter()
+    found = []
+    for title in titles:
+        repeats = seen[title.casefold()]
+        found.append(f"{title}.{repeats}" if title and repeats else title)
+        seen[title.casefold()] += 1
+    return found
+
+
+def _is_text(column: Array) -> bool:
+    """Whether most of what a titled column holds is no number. Else the rest are slips."""
+    filled = column[column != ""]
+    sample = filled[:: 1 + filled.size // 20]
+    try:
+        sample.astype(np.float64)
+    except ValueError:
+        return share_of_numbers(sample.tolist()) < 0.5 or _are_labels(sample)
+    return False
+
+
+def _is_level(column: Array, title: str | None) -> bool:
+    """Whether a column beside the rows' labels is a further level of them."""
+    return _are_labels(column) or all(
+        _is_label(cell) or (title == "" and cell.isdigit()) for cell in column
+    )
 
 
 def _split(line: str, mark: str) -> list[str]:
@@ -201,6 +385,13 @@ def _counts(cells: list[str]) -> bool:
         return False
 
 
-def _is_word(cell: str) -> bool:
-    is_date = re.match(r"\d{4}-\d\d-\d\d", cell)
-    return bool(is_date) or (cell[:1].isalpha() and not (is_number(cell) or _SLIP.fullmatch(cell)))
+def _are_labels(column: Iterable[str]) -> bool:
+    """Whether words outnumber numbers. A cell such as `NA` or `None` goes with either."""
+    return sum(1 if _is_label(cell) else -is_number(cell) for cell in column) > 0
+
+
+def _is_label(cell: str) -> bool:
+    """A word, a date, a time, a path, or a token such as `##ing`."""
+    if re.match(r"\d{4}-\d\d-\d\d|\d\d?\.\d\d?\.\d{4}", cell) or _COMMENT.match(cell):
+        return True
+    return bool(cell) and not (is_number(cell) or _SLIP.fullmatch(cell))

@@ -2,16 +2,27 @@
 
 import json
 import re
-from dataclasses import dataclass
+from codecs import BOM_UTF8
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from lab.errors import LabError
 from lab.files import layout, limits
 from lab.files.layout import UNNAMED, Array, Contents, Hints
-from lab.files.numerals import Digits, is_number, respelt, ungrouped
+from lab.files.numerals import (
+    EXACT_INTEGERS,
+    Digits,
+    are_integers_with_gaps,
+    is_number,
+    respelt,
+    ungrouped,
+)
 from lab.files.tables import Table, find_table
 
 _PRINTED = re.compile(r"\s*(?:[\w.]+\()?(\[[\s\[]*(?:[-+.\d\]]|nan|inf|true|false))", re.IGNORECASE)
@@ -19,15 +30,33 @@ _TOKEN = re.compile(r"[^\s,\[\]]+")
 _WHOLE_ANYWAY = 2.0**24  # every fp32 value from here on is a whole number
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Written:
     """What a tensor's text says beyond its values."""
 
     digits: Digits | None
-    dtype: str | None  # as a printout states it
-    titles: list[str]  # of the columns
-    others: list[tuple[Array, str]]  # readings of other shapes, and what each assumes
-    doubt: str  # of a reading that only the user can choose
+    dtype: str | None = None  # as a printout states it
+    titles: Sequence[str] = ()  # of the columns
+    others: Sequence[tuple[Array, str]] = ()  # readings of other shapes, and what each assumes
+    doubt: str = ""  # of a reading that only the user can choose
+    labels: Mapping[str, list[Any]] = field(default_factory=dict)  # what was left out, by its place
+    words: Mapping[str, list[Any]] = field(default_factory=dict)  # the same, by its title
+    column_digits: Sequence[Digits | None] = ()  # one for each title
+    index: str = ""  # the title of a first column that may only number the rows
+
+    def place(self, title: str) -> int | None:
+        """Of the column of numbers that has the title, in either case."""
+        return self._places.get(title.casefold())
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return {title.casefold(): at for at, title in enumerate(self.titles) if title}
+
+    def of_columns(self, places: Sequence[int]) -> "Written":
+        """What it says of these columns alone."""
+        digits = self.column_digits and [self.column_digits[at] for at in places]
+        titles = [self.titles[at] for at in places]
+        return replace(self, titles=titles, column_digits=digits, others=())
 
 
 def decode_text(data: bytes) -> str:
@@ -42,16 +71,20 @@ def decode_text(data: bytes) -> str:
 def read_text(path: Path, hints: Hints) -> Contents:
     """A matrix, or a vector if there is one row or column. Whole numbers alone give int64."""
     limits.TEXT_BYTES.check(path.stat().st_size, "It")
-    text = decode_text(path.read_bytes())
+    text = decode_text(data := path.read_bytes())
     if printed := _PRINTED.match(text):
         values, written, notes = _read_printed(text, printed.start(1))
     else:
-        values, written, notes = _read_table(find_table(text, hints.decimal), hints.decimal)
+        is_exported = b"\r" in data or data.startswith(BOM_UTF8)
+        table = find_table(text, hints.decimal, is_exported=is_exported)
+        values, written, notes = _read_table(table, hints.decimal)
     if hints.shape is not None:
         shape = layout.fit_shape(hints.shape, values.size)
         if layout.check_shape(shape, "It") != values.size:
             raise LabError(f"It has {values.size:,} numbers, which do not fill the shape {shape}.")
         values = values.reshape(shape)
+        if shape[-1:] != (len(written.titles),):
+            written = written.of_columns(())
     return Contents({UNNAMED: values}, notes, {UNNAMED: written})
 
 
@@ -70,8 +103,25 @@ def _read_table(table: Table, decimal: str) -> tuple[Array, Written, list[str]]:
     titles = table.header
     if len(titles) == columns.kept.size:
         titles = np.array(titles)[columns.kept].tolist()
+    titles = titles if len(titles) == columns.kept.sum() else []
     digits = Digits.of(cells.ravel().tolist())
-    return values, Written(digits, None, titles, others, table.doubt), table.notes
+    if len(titles) > 1 and any(title[:1].isalpha() for title in titles):
+        table.labels["titles"] = [title.casefold() for title in titles]
+    kept = np.ix_(rows.kept, columns.kept)
+    spelt, is_large = cells[kept], np.abs(numbers[kept]) >= EXACT_INTEGERS
+    for at in np.flatnonzero(is_large.any(axis=0)):  # floats would round these
+        large = [int(c) for c in spelt[is_large[:, at], at] if re.fullmatch(r"[+-]?\d{,400}", c)]
+        if large and values.dtype.kind == "f":
+            table.labels.setdefault("large integers", []).extend(large)
+        if large and titles:
+            table.words[titles[at]] = large
+    is_whole = are_integers_with_gaps(values) and not (digits and digits.step(values).max() > 1)
+    dtype = "int64" if is_whole else None
+    own = [Digits.of_column(column.tolist(), digits) for column in spelt.T] if titles else []
+    written = Written(
+        digits, dtype, titles, others, table.doubt, table.labels, table.words, own, table.index
+    )
+    return values, written, table.notes
 
 
 def _numbers(table: Table, decimal: str) -> tuple[Array, Array]:
@@ -159,5 +209,5 @@ def _read_printed(text: str, start: int) -> tuple[Array, Written, list[str]]:
     table = Table(np.array([[token] for _, token in tokens], object), [n for n, _ in tokens])
     cells, numbers = _numbers(table, "point")
     stated = re.search(r"dtype=(?:torch\.)?(b?float16)", rest)
-    written = Written(Digits.of(cells.ravel().tolist()), stated and stated[1], [], [], "")
+    written = Written(Digits.of(cells.ravel().tolist()), stated and stated[1])
     return _typed(numbers, cells).reshape(shape), written, []

@@ -12,13 +12,34 @@ from lab.errors import LabError
 from lab.files.paths import AnyPath, as_path
 
 
+def check_writable(path: AnyPath) -> None:
+    """Refuse a place where no file can be, or whose file is read-only."""
+    target = as_path(path)
+    try:
+        folder = Path(os.path.realpath(target)).parent
+        if target.is_dir() or not (target.exists() or folder.is_dir()):
+            raise LabError(f"Cannot write {path}. Choose a file name in a folder that exists.")
+        if target.exists() and is_read_only(target):
+            raise LabError(f"Cannot write {path}: it is read-only. Choose another name.")
+        if (target.is_file() or not target.exists()) and not os.access(folder, os.W_OK):
+            raise LabError(f"Cannot write {path}: its folder is read-only. Choose another.")
+    except OSError as error:
+        raise LabError(f"Cannot write {path}: {error.strerror}. Choose another name.") from None
+
+
+def is_read_only(path: Path) -> bool:
+    """A rename would replace such a file, and root may write to it, so its mode is read too."""
+    return not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK))
+
+
 @contextmanager
 def atomic_file(path: AnyPath) -> Iterator[BinaryIO]:
     """A file to write, which takes the place of `path` only if the block ends well."""
+    check_writable(path)
     target = as_path(path)
     try:
         if target.exists() and not target.is_file():
-            # A pipe or /dev/stdout is written to, never replaced. A folder fails here.
+            # A pipe or /dev/stdout is written to, never replaced.
             with target.open("wb") as file:
                 yield file
         else:

@@ -47,13 +47,13 @@ def grid_for(
     """The `Grid` as an array of `dtype`, or None if that type cannot hold the format."""
     if mode not in MODES:
         raise LabError(f"{mode!r:.80} is no rounding mode. Choose from: {', '.join(MODES)}.")
-    carrier = format_of(dtype)
-    if not carrier.holds(format) or format.min_exponent < carrier.min_exponent:
+    computed_in = format_of(dtype)
+    if not computed_in.holds(format) or format.min_exponent < computed_in.min_exponent:
         return None
     overflow = format.max_value if saturate else format.overflow
     grid = Grid(
         least=format.min_normal,
-        most=math.ldexp(1.0, carrier.max_exponent),
+        most=math.ldexp(1.0, computed_in.max_exponent),
         up=math.ldexp(1.0, format.mantissa_bits - 1),
         down=math.ldexp(1.0, -format.mantissa_bits),
         largest=format.max_value,

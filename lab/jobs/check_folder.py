@@ -11,6 +11,7 @@ from lab.jobs.sweep_pools import open_pool, side_by_side
 from lab.progress import SILENT, Progress
 from lab.requests import Check
 from lab.results import Outcome, Result, Table, Verdict
+from lab.results.environment import devices_in, environment
 from lab.results.outcome import all_of
 
 _WORDS = {"mismatch": "mismatched", "inconclusive": "inconclusive", FAILED: "failed to run"}
@@ -60,7 +61,7 @@ def check_folder(
 def _row(entry: Entry, result: Result) -> Result:
     """With only the candidate that decides it, under the file's name."""
     deciding = max(result.candidates, key=lambda outcome: outcome.verdict is result.verdict)
-    changes = {"label": entry.name, "verdict": result.verdict, "notes": result.notes}
+    changes = {"label": entry.name, "verdict": result.verdict, "notes": result.notes, "ledger": ()}
     return result.model_copy(update={"candidates": (deciding.model_copy(update=changes),)})
 
 
@@ -97,4 +98,5 @@ def _result(request: Check, found: Contents, rows: list[Result]) -> Result:
         notes=tuple(f"Skipped, as it {why}: {listed(n)}." for why, n in skipped.items() if n),
         request=request.to_dict(),
         seed=request.seed,
+        environment=environment([name for row in rows for name in devices_in(row.environment)]),
     )

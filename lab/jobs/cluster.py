@@ -30,10 +30,10 @@ def connected(address: str) -> Iterator[Any]:
         if not find_spec(package):
             raise UnavailableError(
                 f"{address!r} needs {package}, which is not installed. "
-                "Install numerics-lab[cluster], which brings ray[client]."
+                "Run `pip install 'ray[client]'`."
             )
     ray = import_module("ray")
-    is_callers = ray.is_initialized()  # and then theirs to close
+    is_callers = ray.is_initialized()  # and then the caller closes it
     try:
         if not is_callers:
             _connect(ray, address)

@@ -8,16 +8,16 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable
-from contextlib import chdir
+from contextlib import chdir, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 from lab.errors import LabError, LimitError, first_line
 from lab.files import limits
 from lab.files.local import confine
 from lab.jobs import entry
+from lab.jobs.uploads import Uploads
 from lab.jobs.worker import Worker
 from lab.progress import Cancelled, Progress
 from lab.requests import Request
@@ -42,7 +42,7 @@ class Job:
 
     request: Request
     # The files that the request names. Held here, they last as long as anyone needs them.
-    uploads: TemporaryDirectory[str] | None = None
+    uploads: Uploads | None = None
     stamp: int = 0  # changes with the files that it names on the server
     runner: Runner | None = None  # in place of the scheduler's
     owner: object = field(default_factory=object)
@@ -56,9 +56,9 @@ class Job:
 
     @property
     def key(self) -> Key:
-        """Equal for jobs with equal results. No two visitors share a folder of uploads."""
-        folder = self.uploads.name if self.uploads else ""
-        return json.dumps(self.request.to_dict()), folder, self.stamp, self.runner
+        """Equal for jobs with equal results."""
+        files = self.uploads.id if self.uploads else ""
+        return json.dumps(self.request.to_dict()), files, self.stamp, self.runner
 
     @property
     def seconds(self) -> float:
@@ -164,15 +164,10 @@ class Scheduler:
         return sum(j.owner is job.owner for j in going) < max(self._most_workers - 1, 1)
 
     def _run(self, worker: Worker, job: Job) -> None:
-        folder, progress = job.uploads and job.uploads.name, partial(self._hear, worker, job)
+        runner, progress = job.runner or self._runner, Progress(partial(self._hear, worker, job))
         try:
-            result = worker.call(
-                _run_in,
-                folder,
-                job.runner or self._runner,
-                job.request,
-                progress=Progress(progress),
-            )
+            with job.uploads.laid_out() if job.uploads else nullcontext() as folder:
+                result = worker.call(_run_in, folder, runner, job.request, progress=progress)
             self._remember(job.key, result)
             self._finish(job, result)
         except Cancelled:

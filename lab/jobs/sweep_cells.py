@@ -5,6 +5,7 @@ import json
 import math
 import os
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -18,7 +19,7 @@ from lab.files.paths import AnyPath, as_path
 from lab.progress import SILENT, Progress
 from lab.requests import Request
 from lab.results import Metrics, Result, Verdict, saved
-from lab.results.environment import environment
+from lab.results.environment import devices_in, environment
 
 FAILED, UNAVAILABLE = "failed", "unavailable"
 _KEPT_SECONDS = 7 * 24 * 3600
@@ -33,6 +34,7 @@ class Summary(NamedTuple):
     budget: float | None = None  # the largest share of a budget that is used
     answer: str = ""  # unless it is rounding
     key: str = ""
+    devices: Sequence[str] = ()  # other than the CPU
 
 
 class Finished(NamedTuple):
@@ -61,6 +63,7 @@ def _summarise(result: Result) -> Summary:
         error=max(errors, default=None),
         budget=max(budgets, default=None),
         answer="" if result.verdict is Verdict.ROUNDING else result.answer,
+        devices=devices_in(result.environment),
     )
 
 

@@ -104,9 +104,10 @@ def ray_pool(address: str, workers: int | None) -> Iterator[Pool]:
     variables |= telemetry.switch_off()
     with connected(address) as ray:
         task = ray.remote(num_cpus=1, max_retries=0, runtime_env={"env_vars": variables})(_attempt)
+        has_gpus = bool(ray.cluster_resources().get("GPU"))  # or such a task would wait for ever
 
         def run(request: Request, progress: Progress) -> Finished:
-            on_gpu = isinstance(request, Check) and (request.device or "").startswith("cuda")
+            on_gpu = has_gpus and wants_gpu(request)
             pending = (task.options(num_gpus=1) if on_gpu else task).remote(
                 request.with_files(lambda p: str(as_path(p).absolute())).to_dict()
             )
@@ -127,6 +128,18 @@ def ray_pool(address: str, workers: int | None) -> Iterator[Pool]:
         # Twice the cores, so that none waits for the driver.
         cores = max(int(ray.cluster_resources().get("CPU", 0)), 1)
         yield Pool(run, min(workers or 2 * cores, _MOST_IN_FLIGHT))
+
+
+def wants_gpu(request: Request) -> bool:
+    """Ray hides a node's GPUs from a task that has not asked for one."""
+    if isinstance(request, Check):
+        if request.device or not request.file:
+            return request.device not in (None, "cpu")
+        code = as_path(request.file).read_bytes() if as_path(request.file).is_file() else b""
+        # KernelBench's solutions run on a GPU if there is one.
+        return bool(request.solution) or any(word in code for word in (b"cuda", b"ModelNew"))
+    runners = [*getattr(request, "candidates", ()), getattr(request, "backend", "")]
+    return any(str(runner).lower().startswith(("cuda", "tensorrt")) for runner in runners)
 
 
 def _attempt(fields: dict[str, Any]) -> Finished | LabError:

@@ -16,6 +16,7 @@ from lab.jobs.sweep_cells import FAILED, UNAVAILABLE, Summary
 from lab.report.text import number
 from lab.requests import Arithmetic, Sweep, get_arithmetic
 from lab.results import Curves, Grid, Result, Series, Table, Verdict
+from lab.results.environment import environment
 from lab.results.exhibits import Cell
 from lab.results.outcome import all_of
 
@@ -23,6 +24,7 @@ Summaries = Sequence[Summary | None]
 
 _GRAVITY = {verdict.value: rank for rank, verdict in enumerate(Verdict)}
 _GRAVITY[FAILED] = _GRAVITY[Verdict.INCONCLUSIVE]
+_NOT_RUN = 0.5  # between rounding and inconclusive, so that no square is ticked too early
 _MOST_ROWS = 40
 _SECTION = "Where it breaks"
 _ERROR = "Relative RMS error"
@@ -30,18 +32,16 @@ _ERROR = "Relative RMS error"
 
 def sweep_result(sweep: Sweep, summaries: Summaries) -> Result:
     """The Result of a sweep. Cells that have not run yet are None."""
-    ranks = _spread(sweep, [s and _GRAVITY.get(s.status) for s in summaries])
+    ranks = _spread(sweep, [_GRAVITY.get(s.status) if s else _NOT_RUN for s in summaries])
     errors = _spread(sweep, [s and s.error for s in summaries])
     worst = np.fmax.reduce(ranks, axis=None)
-    verdict = Verdict.INCONCLUSIVE if math.isnan(worst) else list(Verdict)[int(worst)]
-    if None in summaries:
-        verdict = Verdict.worst([verdict, Verdict.INCONCLUSIVE])
+    verdict = Verdict.INCONCLUSIVE if math.isnan(worst) else list(Verdict)[math.ceil(worst)]
     exhibits: list[Any] = [_verdict_map(sweep, ranks), *_error_curves(sweep, errors)]
     exhibits.append(_cell_table(sweep, summaries))
     answer = _answer(sweep, summaries, verdict)
     if sweep.arithmetics and not np.isnan(errors).all():
         meets = (errors <= sweep.goal) & (ranks == 0)
-        exhibits.append(_cheapest_table(sweep, meets, errors))
+        exhibits.append(_cheapest_table(sweep, meets, ranks == _NOT_RUN, errors))
         answer += "" if None in summaries else f"; {_goal_clause(sweep, meets)}"
     return Result(
         title=f"Sweep of {sweep.base_type.title}",
@@ -49,6 +49,7 @@ def sweep_result(sweep: Sweep, summaries: Summaries) -> Result:
         answer=f"{answer}.",
         exhibits=tuple(exhibits),
         request=sweep.to_dict(),
+        environment=environment([name for each in summaries if each for name in each.devices]),
     )
 
 
@@ -109,7 +110,7 @@ def _answer(sweep: Sweep, summaries: Summaries, verdict: Verdict) -> str:
 
 def _verdict_map(sweep: Sweep, ranks: NDArray[np.float64]) -> Grid:
     """The first axis runs across. The others join the arithmetics in the rows, while they fit."""
-    rows, folded = _names(sweep), ["seeds"] * bool(sweep.axes and len(sweep.seeds) > 1)
+    rows, folded = _names(sweep), ["seeds"] if sweep.axes and len(sweep.seeds) > 1 else []
     if sweep.axes:
         (across, values), *others = sweep.axes.items()
         ranks = np.moveaxis(np.fmax.reduce(ranks, axis=-1), (-1, 0), (0, -1))
@@ -126,14 +127,14 @@ def _verdict_map(sweep: Sweep, ranks: NDArray[np.float64]) -> Grid:
         title="Verdicts",
         section=_SECTION,
         help=(f"Each square is the gravest over {', '.join(folded)}. " if folded else "")
-        + "A cell that failed to run counts as inconclusive.",
+        + "A cell that failed to run counts as inconclusive, and one not yet run is blank.",
         x_label=across,
         y_label="Arithmetic",
         value_label="Verdict",
         scale="verdict",
         columns=tuple(str(_label(value)) for value in values),
         rows=tuple(rows),
-        panels={"": ranks},
+        panels={"": np.where(ranks == _NOT_RUN, np.nan, ranks)},
     )
 
 
@@ -214,11 +215,18 @@ def _goal_clause(sweep: Sweep, meets: NDArray[np.bool_]) -> str:
     return f"no arithmetic keeps within {goal}"
 
 
-def _cheapest_table(sweep: Sweep, meets: NDArray[np.bool_], errors: NDArray[np.float64]) -> Table:
+def _cheapest_table(
+    sweep: Sweep, meets: NDArray[np.bool_], not_run: NDArray[np.bool_], errors: NDArray[np.float64]
+) -> Table:
     rows, ranking, names = [], _by_cost(sweep), _names(sweep)
     for point in np.ndindex(sweep.shape[:-2]):
-        best = next((position for position in ranking if meets[point][position].all()), None)
-        found = ("none", None) if best is None else (names[best], float(errors[point][best].max()))
+        may_meet = [each.all() for each in meets[point] | not_run[point]]
+        best = next((position for position in ranking if may_meet[position]), None)
+        found: tuple[str, float | None] = "none", None
+        if best is not None and not_run[point][best].any():
+            found = "not run yet", None
+        elif best is not None:
+            found = names[best], float(errors[point][best].max())
         rows.append((*_point(sweep, point).values(), *found))
     return Table(
         name="cheapest",

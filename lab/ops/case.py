@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 from lab.arithmetic import fused
+from lab.arithmetic.internals import without_modes
+from lab.arithmetic.mode import active_mode
 from lab.arithmetic.rounding import round_tensor
 from lab.errors import LabError, first_line
 from lab.files import limits
 from lab.formats import Format
-from lab.models.gradients import differentiate
+from lab.frontends.pytorch.gradients import differentiate
 from lab.ops.inputs import Inputs, Role
 from lab.ops.op import Form, Op, Source, Tensors, altered, op_for
 from lab.requests import Comparison, Settings
@@ -29,7 +31,7 @@ LABEL = "label"  # where one is given, the first result is the mean squared dist
 
 @dataclass(frozen=True)
 class Case:
-    """Its tensors are float64, and its request's sizes are theirs."""
+    """Its tensors are float64, and its request has their sizes."""
 
     op: Op[Any]
     request: Comparison
@@ -37,6 +39,7 @@ class Case:
     roles: Mapping[str, Role]
     upstream: Tensor
     published: Mapping[str, Any] = field(default_factory=dict)
+    exact: Collection[str] = ()  # the inputs that are read as they are, in any arithmetic
 
     @property
     def variants(self) -> tuple[str, ...]:
@@ -47,27 +50,35 @@ class Case:
         floats = [name for name, tensor in self.tensors.items() if tensor.is_floating_point()]
         return [name for name in floats if self.roles[name] in roles]
 
-    def rounded(self, storage: Format) -> Case:
-        """The case as a device would hold it. Its reference gets these same values."""
+    def rounded(self, storage: Format, names: Collection[str] | None = None) -> Case:
+        """The case with these inputs as a device would store them. By default, all are."""
+        names = self.named("data", "parameter", "state") if names is None else names
+        tensors = self.tensors | {name: round_tensor(self.tensors[name], storage) for name in names}
+        return replace(self, tensors=tensors, upstream=round_tensor(self.upstream, storage))
 
-        def stored(tensor: Tensor) -> Tensor:
-            return round_tensor(tensor, storage) if tensor.is_floating_point() else tensor
-
-        tensors = {name: stored(tensor) for name, tensor in self.tensors.items()}
-        return replace(self, tensors=tensors, upstream=stored(self.upstream))
+    def overflowing(self, storage: Format, *roles: Role) -> list[str]:
+        """The inputs with these roles that the format cannot hold."""
+        given = {name: self.tensors[name] for name in self.named(*roles)}
+        return [
+            name
+            for name, tensor in given.items()
+            if (round_tensor(tensor, storage).isfinite() != tensor.isfinite()).any()
+        ]
 
     def bind(self, form: Form) -> Function:
         return bind(form, self.request)
 
     def cast(self, dtype: torch.dtype, device: str = "cpu") -> Tensors:
         """Fresh copies of the inputs, of which the data and parameters require a gradient."""
-        differentiated = self.named("data", "parameter")
-        return {
-            name: tensor.to(dtype if tensor.is_floating_point() else tensor.dtype, copy=True)
-            .to(device)  # after the cast, since not every device has float64
-            .requires_grad_(name in differentiated)
-            for name, tensor in self.tensors.items()
-        }
+        tensors, differentiated = {}, self.named("data", "parameter")
+        for name, tensor in self.tensors.items():
+            if name in self.exact:
+                tensor = _exact_copy(tensor, dtype)
+            else:
+                tensor = tensor.to(dtype if tensor.is_floating_point() else tensor.dtype, copy=True)
+            # It moves after the cast, since not every device has float64.
+            tensors[name] = tensor.to(device).requires_grad_(name in differentiated)
+        return tensors
 
     def run(self, function: Function, dtype: torch.dtype, device: str = "cpu") -> Tensors:
         """Outputs, gradients and updated state, from one forward and one backward pass."""
@@ -92,6 +103,15 @@ class Case:
             return math.inf
         effect = float(torch.stack(shares).nan_to_num(math.inf).max())
         return effect if effect > 1e-9 else 0.0
+
+
+def _exact_copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """A copy in at least float32, which the active arithmetic will read without rounding it."""
+    with without_modes():
+        copy = tensor.to(torch.promote_types(dtype, torch.float32), copy=True)
+    if mode := active_mode():
+        mode.hold(copy)
+    return copy
 
 
 def bind(form: Form, request: Comparison) -> Function:

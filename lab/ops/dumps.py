@@ -1,7 +1,7 @@
 """A user's file as an op's inputs, and as one more candidate if it holds a device's results."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -19,6 +19,7 @@ from lab.ops.op import Source, Tensors, op_for
 from lab.ops.roles import Arrays, Placement, place, roles_of
 from lab.requests import Arithmetic, Comparison, get_arithmetic
 from lab.requests.comparison import UNUSED
+from lab.results import Entry, gradient_name, role_of
 
 Changes = dict[str, Any]
 
@@ -45,7 +46,7 @@ class Dump:
 
 
 @dataclass(frozen=True)
-class Reading:
+class Upload:
     """The case that a file describes, and the results that a device computed from it."""
 
     case: Case
@@ -85,7 +86,7 @@ def check_roles(dump: Dump) -> None:
         )
 
 
-def interpret(dump: Dump) -> Reading:
+def interpret(dump: Dump) -> Upload:
     """The case and results in a file whose tensors all have their roles."""
     request, stated = dump.request, _stated(dump)
     inputs, results = _tensors(dump, "input"), _tensors(dump, "output", "gradient", "state")
@@ -95,15 +96,15 @@ def interpret(dump: Dump) -> Reading:
     drawn = [name for name in case.tensors if name not in inputs]
     strays = [name for name in inputs | results if name not in (*case.tensors, UPSTREAM, *shapes)]
     revealed = {n: v for n, v in stated.items() if v != getattr(request, n)} | inferred
-    reading = Reading(case, {}, revealed, drawn, strays, would_fit)
+    upload = Upload(case, {}, revealed, drawn, strays, would_fit)
     if strays or not results:
-        return reading
+        return upload
     results = {
         name: t.reshape(shapes[name]) if t.numel() == 1 == shapes[name].numel() else t
         for name, t in results.items()
     }
     is_upstream_drawn = UPSTREAM not in inputs and request.upstream_gradient is None
-    lacking = drawn + [UPSTREAM] * (is_upstream_drawn and case.upstream.ndim > 0)
+    lacking = [*drawn, UPSTREAM] if is_upstream_drawn and case.upstream.ndim else drawn
     reseeded = _make(request.replace(seed=request.seed ^ 1), stated | inferred, inputs)
     obstacles = {
         variant: obstacle
@@ -112,7 +113,24 @@ def interpret(dump: Dump) -> Reading:
     }
     if len(obstacles) == len(case.variants):
         raise LabError(f"file: {obstacles[case.variants[0]]}.")
-    return replace(reading, results=results, arithmetic=_arithmetic(dump), obstacles=obstacles)
+    return replace(upload, results=results, arithmetic=_arithmetic(dump), obstacles=obstacles)
+
+
+def missing_results(upload: Upload, variant: str) -> Iterator[Entry]:
+    """A ledger entry for each result of the op that the file lacks.
+
+    As in torch, a backward pass need give no gradient of the data, and none of frozen weights.
+    """
+    case, held = upload.case, upload.results.keys()
+    of_weights = {gradient_name(name) for name in case.named("parameter")}
+    for name in _results(case, variant):
+        if name in held:
+            continue
+        is_asked = name in of_weights and not of_weights.isdisjoint(held)
+        entry = Entry(name=name, status="open", reason="the file has no such result")
+        if role_of(name) == "gradient" and not is_asked:
+            entry = entry.model_copy(update={"status": "exempt", "allowance": "no_backward"})
+        yield entry
 
 
 def spelt(changes: Changes) -> str:
@@ -151,14 +169,18 @@ def _fit(
 
     A setting that the user chose stands, since a device that ignores it has a bug.
     """
+    fields, op = type(request).model_fields, op_for(request)
     with suppress(LabError):
         case = _make(request, stated, inputs, bool(results))
-        if _distance(case, results) is not None:
+        # If the defaults would not fit, then one setting may leave others open: a stride of 2
+        # gives the same shape under `same` padding as under a padding of 1.
+        by_default = _make(type(request)(variants=request.variants), stated, inputs, bool(results))
+        if all(_distance(each, results) is not None for each in (case, by_default)):
             return case, {}, {}
-    fields, op = type(request).model_fields, op_for(request)
     chosen = {*stated, *(n for n in fields if getattr(request, n) != fields[n].default)}
     fits = []
-    for changes in op.readings(inputs | results, request.replace(**stated)) if op.readings else ():
+    others = op.readings(inputs | results, request.replace(**stated)) if op.readings else ()
+    for changes in ({}, *others):
         with suppress(LabError):
             distance = _distance(_make(request, stated | changes, inputs, True), results)
             if distance is not None:

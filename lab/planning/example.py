@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from lab.graphs.export import export_bytes
+from lab.engine.budget.promotion import repeatable
+from lab.frontends.onnx.exporting.export import export_bytes
 from lab.training.tasks import digits
-from lab.verdict.promotion import repeatable
 
 ABOUT = (
     "The example is a two-block transformer, trained on scikit-learn's digits. It was then given "
@@ -49,7 +49,7 @@ class DigitReader(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.embed, self.positions = nn.Linear(16, _WIDTH), nn.Parameter(torch.randn(4, _WIDTH) / 4)
+        self.embed, self.positions = nn.Linear(16, _WIDTH), nn.Parameter(torch.zeros(4, _WIDTH))
         self.block1, self.block2 = _Block(), _Block()
         self.norm, self.head = _Norm(), nn.Linear(_WIDTH, 10)
 
@@ -73,13 +73,18 @@ def example() -> tuple[bytes, Tensor]:
 
 
 def _trained(images: Tensor, labels: Tensor) -> DigitReader:
-    model = DigitReader()
+    """Drawn and trained in float64, since CPUs' last bits grow into other models in float32."""
+    model = DigitReader().double()
+    nn.init.normal_(model.positions, std=0.25)
+    for layer in model.modules():
+        if isinstance(layer, nn.Linear):
+            layer.reset_parameters()
     optimiser = torch.optim.Adam(model.parameters(), 3e-3, fused=True)
     for rows in torch.randint(len(images), (_STEPS, _BATCH)):
         optimiser.zero_grad()
-        functional.cross_entropy(model(images[rows]), labels[rows]).backward()
+        functional.cross_entropy(model(images[rows].double()), labels[rows]).backward()
         optimiser.step()
-    return model
+    return model.float()
 
 
 def _grow_outliers(model: DigitReader) -> None:

@@ -1,8 +1,8 @@
 """What a plan must keep: an SNR, top-1 agreement, a KL divergence, or the user's own metric."""
 
 import math
-import statistics
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Literal
@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lab.analysis.cost import Kind, output_cost
+from lab.engine.judge.cost import Kind, output_cost
 from lab.errors import LabError, first_line
-from lab.models.outputs import Outputs
+from lab.frontends.pytorch.outputs import Outputs
+from lab.planning.scores import Score
 from lab.requests.base import suggestion
 
 Metric = Callable[[Any, Any], Any]
@@ -21,23 +22,7 @@ Measure = Literal["snr", "top1", "kl", "metric"]
 
 DEFAULT_SNR = 30.0
 _MASK = 1e30
-_STANDARD_ERRORS = 2.0  # between the search's figure and the goal, so that new samples meet it too
-_LEAST_MARGIN = 0.05  # of the noise power
-_UNKNOWN_SPREAD = 0.2  # of one sample's noise power, where too few samples show it
-
-
-@dataclass(frozen=True)
-class Score:
-    """A model's loss on each sample and output, where less is better, and each one's weight."""
-
-    losses: Tensor  # (samples, outputs)
-    weights: Tensor
-
-    @property
-    def loss(self) -> float:
-        """That of the worst output, over all the samples together."""
-        pooled = (self.losses * self.weights).sum(0) / self.weights.sum(0)
-        return float(pooled.nan_to_num(math.inf, math.inf).max())
+_MOST_PARTS = 64  # into which the rows of one output are cut, to show how its loss varies
 
 
 @dataclass(frozen=True)
@@ -57,7 +42,8 @@ class Goal:
         if len(given) > 1:
             raise LabError(f"Give one goal, not {' and '.join(given)}.")
         name, target = next(iter(given.items()), ("snr", DEFAULT_SNR))
-        if (metric is not None) != name.startswith("at_") or not callable(metric or len):
+        needs_metric = name in ("at_least", "at_most")
+        if not (callable(metric) if needs_metric else metric is None):
             raise LabError(
                 "metric: give a function of (actual, expected), with `at_least` or `at_most`."
             )
@@ -85,13 +71,13 @@ class Goal:
         """The greatest loss that meets it."""
         if self.measure == "snr":
             return float(10 ** (-self.target / 10))
-        return self.target if self.is_ceiling else (self.measure == "top1") - self.target
+        return self._mirrored(self.target)
 
     def figure(self, loss: float) -> float:
         """A loss, in the goal's own unit."""
         if self.measure == "snr":
             return -10 * math.log10(loss) if loss else math.inf
-        return loss if self.is_ceiling else (self.measure == "top1") - loss
+        return self._mirrored(loss)
 
     def text(self, figure: float) -> str:
         if math.isinf(figure) and (figure > 0) == self.is_ceiling:
@@ -128,22 +114,14 @@ class Goal:
             raise LabError(f"{self.measure}: {name} has no classes along its last axis. Use snr.")
         return {name: floats[name]}
 
-    def score(self, run: Callable[[Any], Any], cases: Sequence[tuple[Any, Any]]) -> Score:
-        """A model on some samples, each with what the original returned for it."""
-        scored = [self._scored(run(sample), expected) for sample, expected in cases]
-        losses, weights = torch.tensor(scored, dtype=torch.float64).unbind(-1)
-        return Score(losses, weights)
-
-    def with_margin(self, score: Score, new: int) -> float:
-        """The loss that `new` other samples are unlikely to exceed, from the samples' spread."""
-        loss, each = score.loss, score.losses.amax(1).tolist()
-        if not all(map(math.isfinite, each)):
-            return math.inf
-        spread = statistics.stdev(each) if len(each) > 1 else 0.0
-        if self.is_additive and len(each) < 4:
-            spread = max(spread, _UNKNOWN_SPREAD * loss)
-        margin = _STANDARD_ERRORS * spread * math.sqrt(1 / len(each) + 1 / new)
-        return loss + max(margin, _LEAST_MARGIN * loss * self.is_additive)
+    def scores(self, run: Callable[[Any], Any], cases: Sequence[tuple[Any, Any]]) -> list[Score]:
+        """Each output's score on some samples, given with what the original returned for them."""
+        parts = defaultdict(list)
+        for index, (sample, expected) in enumerate(cases):
+            for name, total, weight in self._losses(run(sample), expected):
+                parts[name].append((total, weight, index))
+        columns = (torch.tensor(rows, dtype=torch.float64).T for rows in parts.values())
+        return [Score(totals, weights, samples.long()) for totals, weights, samples in columns]
 
     def cotangent(self, output: Tensor, generator: torch.Generator) -> Tensor:
         """A random v for which the mean of (v . error)^2 is the loss that a small error causes."""
@@ -157,26 +135,45 @@ class Goal:
         v = (scaled - p * scaled.sum(-1, keepdim=True)) / math.sqrt(2 * p[..., 0].numel())
         return v if is_logits else v / p.clamp(min=1e-12)
 
-    def _scored(self, actual: Any, expected: Any) -> list[tuple[float, float]]:
+    def _mirrored(self, value: float) -> float:
+        """A loss as a figure, or a figure as a loss."""
+        if self.is_ceiling:
+            return value
+        return 1 - value if self.measure == "top1" else -value
+
+    def _losses(self, actual: Any, expected: Any) -> Iterator[tuple[str, float, float]]:
+        """The output's name, the total loss and the weight, for each part of one sample."""
         if self.metric:
             try:
                 value = float(self.metric(_lone(actual), _lone(expected)))
             except Exception as error:
                 raise LabError(f"metric: it gives no number: {first_line(error)}") from error
-            return [(math.inf if math.isnan(value) else value if self.is_ceiling else -value, 1)]
-        ours = self.outputs(actual)
-        return [self._loss(ours[name], t) for name, t in self.outputs(expected).items()]
+            yield "metric", math.inf if math.isnan(value) else self._mirrored(value), 1
+            return
+        outputs = self.outputs(actual)
+        for name, wanted in self.outputs(expected).items():
+            if outputs[name].shape != wanted.shape:
+                yield name, math.inf, 1
+                continue
+            kind = _kind(wanted)
+            for pair in zip(_parts(outputs[name]), _parts(wanted), strict=True):
+                yield name, *self._loss(*pair, kind)
 
-    def _loss(self, actual: Tensor, expected: Tensor) -> tuple[float, float]:
-        actual, expected = actual.double(), expected.double()
-        pair = actual.numpy(force=True), expected.numpy(force=True)
+    def _loss(self, actual: Tensor, expected: Tensor, kind: Kind) -> tuple[float, float]:
         if self.measure == "snr":
-            signal = float(expected[expected.abs() < _MASK].square().sum())
-            return output_cost([pair]).relative_error ** 2, signal or 1.0
-        cost = output_cost([pair], _kind(expected))
-        if cost.top1 is None or cost.kl is None:
-            return math.inf, 1
-        return cost.kl if self.measure == "kl" else 1 - cost.top1, cost.rows
+            counted = expected.abs() < _MASK
+            noise, signal = (actual - expected)[counted], expected[counted]
+            return float(noise.square().sum()), float(signal.square().sum())
+        cost = output_cost([(actual.numpy(), expected.numpy())], kind)
+        if cost.top1 is None or cost.kl is None:  # it is not finite, or wholly masked
+            return (math.inf, 1) if cost.relative_error else (0, 0)
+        return (cost.kl if self.measure == "kl" else 1 - cost.top1) * cost.rows, cost.rows
+
+
+def _parts(output: Tensor) -> Sequence[Tensor]:
+    """The rows of an output, or groups of them, in float64."""
+    rows = output.detach().cpu().double()
+    return rows.chunk(_MOST_PARTS) if rows.ndim > 1 else [rows]
 
 
 def _lone(returned: Any) -> Any:

@@ -16,11 +16,11 @@ from onnx import NodeProto, TensorProto
 
 from lab.arithmetic.precision import Precision
 from lab.errors import LabError
-from lab.graphs.graph import Array, Graph, Node, names_read
-from lab.graphs.inputs import Feeds
-from lab.graphs.interpreter import Values, carried
-from lab.graphs.loading import read_graph
-from lab.graphs.runs import emulate_graph, is_real
+from lab.frontends.onnx.interpreting.interpreter import Values, carried
+from lab.frontends.onnx.interpreting.runs import emulate_graph, is_real
+from lab.frontends.onnx.loading.graph import Array, Graph, Node, names_read
+from lab.frontends.onnx.loading.inputs import Feeds
+from lab.frontends.onnx.loading.reading import read_graph
 from lab.planning.counting import Counting
 from lab.planning.rewriting import GraphSubject, Writer, detached, in_runtime
 from lab.planning.sensitivity import MASK, Sensitivity
@@ -106,7 +106,7 @@ class HalfGraph(GraphSubject):
         stored = self.graph.weights.data
         weights = sum(stored[name].size for name in node.reads if name in stored)
         costs = {NARROW: 0.0, WIDE: 1.0} if node in self.ports else {WIDE: 1.0}
-        return Layer(node.name, node.op, weights, work, costs)
+        return Layer(node.name, node.op, weights, work, costs, node.module)
 
     def _is_float(self, name: str) -> bool:
         return self.graph.types.get(name) == TensorProto.FLOAT

@@ -1,6 +1,5 @@
 """The choices that a torch module's layers have, for each precision."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -9,13 +8,13 @@ from lab.arithmetic.precision import Precision
 from lab.arithmetic.weights import WeightFormat
 from lab.errors import LabError
 from lab.formats import BLOCK_FORMATS
+from lab.formats.grouped import weights_only
 from lab.planning.subject import EIGHT_BITS, FINER, NARROW, WEIGHTS_ONLY, WIDE
 from lab.requests import Arithmetic, get_arithmetic
 
 _FP32 = get_arithmetic("fp32")
 _FINER = {"int8": "mxint8", "e4m3": "mxfp8", "e5m2": "mxfp8-e5m2", "mxfp4": "nvfp4"}
 _BYTE_OPERANDS = ("int8", "e4m3", "e5m2", *BLOCK_FORMATS)
-_ONLY_WEIGHTS = re.compile(r"(.+)-weights|(int[2-7](?:-\d+)?)")
 
 
 class Rung(NamedTuple):
@@ -37,8 +36,8 @@ class Ladder:
     def of(cls, precision: Any) -> "Ladder":
         if isinstance(precision, Precision):
             raise LabError("precision: give one arithmetic. A Precision is what a plan makes.")
-        if isinstance(precision, str) and (match := _ONLY_WEIGHTS.fullmatch(precision)):
-            format = WeightFormat.of(match[1] or match[2])
+        if isinstance(precision, str) and (weights := weights_only(precision)):
+            format = WeightFormat(*weights)
             return cls(format.name, "weights", _of_weights(format))
         narrow = get_arithmetic(precision)
         if narrow.operands != narrow.storage:
@@ -51,7 +50,7 @@ class Ladder:
 def _of_weights(narrow: WeightFormat) -> dict[str, Rung]:
     formats = {NARROW: narrow}
     if narrow.block > 1:
-        formats[FINER] = WeightFormat.of(f"int{narrow.bits}-{narrow.block // 2}")
+        formats[FINER] = narrow.with_block(narrow.block // 2)
     elif narrow.name == "mxfp4":
         formats[FINER] = WeightFormat.of(_FINER[narrow.name])
     if narrow.bits < 8:

@@ -10,16 +10,16 @@ from torch import Tensor, nn
 from lab.arithmetic.emulation import Emulation
 from lab.arithmetic.internals import uncompiled
 from lab.arithmetic.precision import Precision
+from lab.engine.budget.promotion import repeatable
 from lab.errors import LabError, first_line
 from lab.formats import INTEGER_BITS
-from lab.models.arguments import Inputs
-from lab.models.copies import copy_module
+from lab.frontends.pytorch.arguments import Inputs
+from lab.frontends.pytorch.copies import copy_module
 from lab.planning.ladders import Ladder, Rung
 from lab.planning.module_survey import Survey, owners_of
 from lab.planning.native import applied, is_native
 from lab.planning.sensitivity import Sensitivity
 from lab.planning.subject import COSTS, NARROW, WIDE, Built, Choices, Layer, Runner
-from lab.verdict.promotion import repeatable
 
 _T = TypeVar("_T")
 _SHARES_OF = {"weights": "weights", "products": "products", "everything": "work"}
@@ -35,7 +35,8 @@ class ModuleSubject:
         self.share_of = _SHARES_OF[self.ladder.narrows]
         self.overhead = float(self.ladder.narrows == "everything")
         self.dtypes = {n: weight.dtype for n, weight in uncompiled(module).named_parameters()}
-        self.module = copy_module(uncompiled(module)).cpu().float().eval().requires_grad_(False)
+        self.module = copy_module(uncompiled(module), to_cpu=True).float().eval()
+        self.module.requires_grad_(False)
         self.owners = owners_of(self.module)
         size = sum(weight.nbytes for weight in module.parameters())
         self.original = Built([Runner("torch, CPU", partial(self._call, self.module))], size)

@@ -10,10 +10,10 @@ from torch.overrides import TorchFunctionMode
 from lab.arithmetic.calls import floats, map_floats
 from lab.arithmetic.precision import Precision
 from lab.arithmetic.scopes import Calls
+from lab.engine.budget.reference import NATIVE
 from lab.errors import LabError
-from lab.models.copies import copy_module
+from lab.frontends.pytorch.copies import copy_module
 from lab.requests import get_arithmetic
-from lab.verdict.reference import NATIVE
 
 _WRITING = tuple(f"__i{op}__" for op in ("add", "sub", "mul", "truediv", "div", "pow"))
 # Beside aten's views, these compute nothing, so a wide tensor passes through them as it is.
@@ -87,8 +87,8 @@ class _Casts(TorchFunctionMode):
         if all(tensor.dtype == dtype for tensor in given) or _is_passing(func):
             return func(*args, **kwargs)
         # What is written to cannot change its dtype. Nor can a norm's running statistics.
-        kept = [*floats(args[:1]) * writes_in_place(func, kwargs), *floats(kwargs.get("out"))]
-        dtype = kept[0].dtype if kept else dtype
+        written = floats(args[:1] if writes_in_place(func, kwargs) else kwargs.get("out"))
+        dtype = written[0].dtype if written else dtype
         if func is nn.functional.batch_norm and kwargs.get("training"):
             dtype = given[1].dtype if len(given) > 1 else dtype
 

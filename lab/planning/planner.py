@@ -9,17 +9,18 @@ from typing import Any
 from lab.errors import LabError
 from lab.planning.goals import Goal
 from lab.planning.samples import Split
-from lab.planning.search import Path, Trial, search
+from lab.planning.search import ScoredPlan, WideningPath, search
 from lab.planning.sensitivity import Sensitivity
-from lab.planning.subject import NARROW, WIDE, Built, Choices, Layer, Runner, Subject
+from lab.planning.subject import NARROW, WIDE, Built, Choices, Layer, Runner, Subject, share_narrow
 from lab.progress import Progress
+from lab.results import Verdict
 
 _TIMING_SECONDS = 0.3
 _MOST_TIMINGS = 50
 
 
 @dataclass(frozen=True)
-class Reading:
+class Measurement:
     """One model, run in one way on the samples held back."""
 
     runs_on: str
@@ -36,22 +37,29 @@ class Findings:
     split: Split
     layers: Sequence[Layer]
     sensitivity: Sensitivity
-    path: Path
-    trials: Sequence[Trial]
+    path: WideningPath
+    trials: Sequence[ScoredPlan]
     choices: Choices
     built: Built
-    original: Reading
-    all_narrow: Reading
-    readings: Sequence[Reading]  # of the plan
+    original: Measurement
+    all_narrow: Measurement
+    measurements: Sequence[Measurement]  # of the plan
     notes: Sequence[str]
 
     @property
     def loss(self) -> float:
-        return max(reading.loss for reading in self.readings)
+        return max(measured.loss for measured in self.measurements)
 
     @property
-    def is_met(self) -> bool:
-        return self.goal.meets(self.loss) and set(self.choices.values()) != {WIDE}
+    def share(self) -> float:
+        return share_narrow(self.layers, self.choices)
+
+    @property
+    def verdict(self) -> Verdict:
+        """A plan that keeps its accuracy by doing no work in the precision is no pass."""
+        if not self.goal.meets(self.loss) or set(self.choices.values()) == {WIDE}:
+            return Verdict.MISMATCH
+        return Verdict.ROUNDING if self.share else Verdict.INCONCLUSIVE
 
 
 def make_plan(
@@ -68,13 +76,14 @@ def make_plan(
     searched = [(sample, _expected(original, goal, sample)) for sample in split.searched]
     sensitivity = Sensitivity(goal, seed, progress.part(0.05, 0.5))
     layers = subject.survey(split.surveyed, sensitivity)
-    path = Path(layers, sensitivity, allowed, subject.overhead)
-    trials: list[Trial] = []
+    path = WideningPath(layers, sensitivity, allowed, subject.overhead)
+    trials: list[ScoredPlan] = []
 
-    def attempt(choices: Choices) -> Trial:
+    def attempt(choices: Choices) -> ScoredPlan:
         progress(0.85 - 0.35 / (len(trials) + 1), f"Trial {len(trials) + 1}")
-        score = goal.score(subject.build(choices).runners[0].run, searched)
-        trials.append(Trial(choices, score.loss, goal.with_margin(score, len(split.held_back))))
+        scores = goal.scores(subject.build(choices).runners[0].run, searched)
+        bound = max(score.bound(len(split.held_back), goal.is_additive) for score in scores)
+        trials.append(ScoredPlan(choices, max(score.loss for score in scores), bound))
         return trials[-1]
 
     choices = search(path, goal, attempt).choices
@@ -82,17 +91,17 @@ def make_plan(
     progress(0.85, "Verifying on the samples held back")
     held_back = [(sample, _expected(original, goal, sample)) for sample in split.held_back]
 
-    def read(built: Built, runner: Runner) -> Reading:
-        loss = goal.score(runner.run, held_back).loss
-        return Reading(runner.label, built.size, loss, _seconds(runner, split.held_back[0]))
+    def measure(built: Built, runner: Runner) -> Measurement:
+        loss = max(score.loss for score in goal.scores(runner.run, held_back))
+        return Measurement(runner.label, built.size, loss, _seconds(runner, split.held_back[0]))
 
-    def read_first(built: Built) -> Reading:
-        return read(built, built.runners[0])
+    def measure_first(built: Built) -> Measurement:
+        return measure(built, built.runners[0])
 
     narrowest = {x.name: NARROW if NARROW in x.costs else path.first[x.name] for x in layers}
-    all_narrow = None if narrowest == choices else read_first(subject.build(narrowest))
+    all_narrow = None if narrowest == choices else measure_first(subject.build(narrowest))
     built = subject.build(choices)
-    readings = [read(built, runner) for runner in built.runners]
+    measurements = [measure(built, runner) for runner in built.runners]
     return Findings(
         goal,
         split,
@@ -102,9 +111,9 @@ def make_plan(
         trials,
         choices,
         built,
-        read_first(subject.original),
-        all_narrow or readings[0],
-        readings,
+        measure_first(subject.original),
+        all_narrow or measurements[0],
+        measurements,
         subject.notes(choices),
     )
 

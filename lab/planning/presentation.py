@@ -7,10 +7,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from lab.planning import subject as s
-from lab.planning.planner import Findings, Reading
+from lab.planning.planner import Findings, Measurement
 from lab.planning.samples import rows_of
 from lab.planning.subject import Layer, share_narrow
-from lab.results import Curves, Exhibit, Series, Table
+from lab.results import Curves, Exhibit, Series, Table, Verdict
 from lab.results.exhibits import Cell
 
 _FEW_HELD_BACK = 4
@@ -27,25 +27,31 @@ _REMEDIES = {
 
 def answer(found: Findings, precision: str, share_of: str) -> str:
     goal, count = found.goal, len(found.split.held_back)
-    are_batches = any((rows_of(sample) or 1) > 1 for sample in found.split.held_back)
-    noun = (("sample", "samples"), ("batch", "batches"))[are_batches][count > 1]
+    if any((rows_of(sample) or 1) > 1 for sample in found.split.held_back):
+        noun = "batches" if count > 1 else "batch"
+    else:
+        noun = "samples" if count > 1 else "sample"
     reached = f"{goal.text(goal.figure(found.loss))} on {count:,} {noun} held back"
-    narrow = _percent(share_narrow(found.layers, found.choices))
-    share = f"{narrow} of its {share_of} in {precision}"
-    asked = goal.text(goal.target)
-    if found.is_met:
-        plain = goal.text(goal.figure(found.all_narrow.loss))
-        is_needed = not goal.meets(found.all_narrow.loss)
-        contrast = f" Plain {precision} in every layer gives {plain}." * is_needed
-        smoothed = sum(s.SMOOTHED in choice for choice in found.choices.values())
-        changed = f" and {smoothed:,} of {len(found.layers):,} layers smoothed" * bool(smoothed)
-        return f"Goal met: {reached} (asked: {asked}), with {share}{changed}.{contrast}"
+    share = f"{_percent(found.share)} of its {share_of} in {precision}"
+    asked, plain = goal.text(goal.target), goal.text(goal.figure(found.all_narrow.loss))
+    contrast = f"Plain {precision} in every layer gives {plain}."
+    if found.verdict is Verdict.ROUNDING:
+        if smoothed := sum(s.SMOOTHED in choice for choice in found.choices.values()):
+            share += f" and {smoothed:,} of {len(found.layers):,} layers smoothed"
+        met = f"Goal met: {reached} (asked: {asked}), with {share}."
+        return met if goal.meets(found.all_narrow.loss) else f"{met} {contrast}"
+    if found.verdict is Verdict.INCONCLUSIVE:
+        return (
+            f"Inconclusive: the plan reaches {asked} only with none of its {share_of} in "
+            f"{precision}, so it merely stores some weights in fewer bits. It gives {reached}. "
+            f"{contrast}"
+        )
     if set(found.choices.values()) == {s.WIDE}:
         return f"Goal missed: no layer of this model can run in {precision}, so all stay wide."
-    if goal.meets(found.readings[0].loss):
+    if goal.meets(found.measurements[0].loss):
         return (
-            f"Goal missed: the plan meets {asked} in {found.readings[0].runs_on}, but on "
-            f"{found.readings[-1].runs_on} it gives {reached}."
+            f"Goal missed: the plan meets {asked} in {found.measurements[0].runs_on}, but on "
+            f"{found.measurements[-1].runs_on} it gives {reached}."
         )
     if any(goal.meets(trial.bound) for trial in found.trials):
         return (
@@ -60,10 +66,11 @@ def answer(found: Findings, precision: str, share_of: str) -> str:
 
 def notes(found: Findings) -> Iterator[str]:
     split, counts = found.split, Counter(found.choices.values())
+    trials = f"{len(found.trials)} trials" if len(found.trials) > 1 else "1 trial"
     yield (
         f"Of {len(found.layers):,} layers: "
         + "; ".join(f"{count:,} {choice}" for choice, count in counts.most_common())
-        + f". The search made {len(found.trials)} trial{'s' * (len(found.trials) > 1)} on "
+        + f". The search made {trials} on "
         f"{len(split.searched):,} of the samples, and never saw the other {len(split.held_back):,}."
     )
     if len(split.held_back) < _FEW_HELD_BACK:
@@ -76,15 +83,15 @@ def exhibits(found: Findings, precision: str, share_of: str) -> tuple[Exhibit, .
 
 
 def _summary(found: Findings, precision: str) -> Table:
-    def row(label: str, reading: Reading) -> tuple[Cell, ...]:
-        figure = found.goal.figure(reading.loss)
-        is_original = reading is found.original and not found.goal.metric
-        milliseconds = None if reading.seconds is None else 1000 * reading.seconds
+    def row(label: str, measured: Measurement) -> tuple[Cell, ...]:
+        figure = found.goal.figure(measured.loss)
+        is_original = measured is found.original and not found.goal.metric
+        milliseconds = None if measured.seconds is None else 1000 * measured.seconds
         return (
             label,
-            reading.runs_on,
+            measured.runs_on,
             None if is_original else figure,
-            reading.size / 1e6,
+            measured.size / 1e6,
             milliseconds,
         )
 
@@ -97,7 +104,7 @@ def _summary(found: Findings, precision: str) -> Table:
         rows=(
             row("Original", found.original),
             row(f"Plain {precision}", found.all_narrow),
-            *(row("Plan", reading) for reading in found.readings),
+            *(row("Plan", measured) for measured in found.measurements),
         ),
     )
 
@@ -140,12 +147,17 @@ def _layers(found: Findings) -> Table:
     noises = {x.name: found.path.noises[x.name].get(s.NARROW) for x in found.layers}
     total = sum(noise for noise in noises.values() if noise and noise < math.inf) or 1.0
     work = sum(layer.work for layer in found.layers) or 1.0
+    columns = ["Layer", "Kind", "Choice", "Work (%)", "Noise (%)", "Why"]
+    if any(layer.module for layer in found.layers):
+        columns.append("Node")
 
     def row(layer: Layer) -> tuple[Cell, ...]:
         noise, choice = noises[layer.name], found.choices[layer.name]
         share = None if noise is None or noise == math.inf else 100 * noise / total
         sizes = 100 * layer.work / work, share
-        return layer.name or "(the model itself)", layer.kind, choice, *sizes, _why(found, layer)
+        name = layer.module or layer.name or "(the model itself)"
+        cells = name, layer.kind, choice, *sizes, _why(found, layer), layer.name
+        return cells[: len(columns)]
 
     def rank(layer: Layer) -> tuple[bool, float]:
         return found.choices[layer.name] == s.NARROW, -(noises[layer.name] or 0)
@@ -155,7 +167,7 @@ def _layers(found: Findings) -> Table:
         title="Each layer's choice",
         help="Noise is the layer's estimated share of the output's error, were every layer narrow.",
         section="Layers",
-        columns=("Layer", "Kind", "Choice", "Work (%)", "Noise (%)", "Why"),
+        columns=tuple(columns),
         rows=tuple(map(row, sorted(found.layers, key=rank))),
     )
 
@@ -170,7 +182,8 @@ def _why(found: Findings, layer: Layer) -> str:
             return f"Its values reach {peak:.3g}, which overflows or nearly does."
         return "Narrow, it gives a NaN or an infinity."
     if choice == s.NARROW:
-        why = "The goal leaves room for its noise." if found.is_met else "It adds the least noise."
+        is_met = found.verdict is not Verdict.MISMATCH
+        why = "The goal leaves room for its noise." if is_met else "It adds the least noise."
     elif choice == s.WIDE:
         why = "It adds too much noise for its size."
     else:

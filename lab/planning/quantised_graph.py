@@ -8,9 +8,9 @@ from torch import Tensor
 
 from lab.arithmetic.weights import WeightFormat
 from lab.errors import LabError
-from lab.graphs.graph import Graph, Node
-from lab.graphs.inputs import Feeds
-from lab.graphs.interpreter import Values, carried
+from lab.frontends.onnx.interpreting.interpreter import Values, carried
+from lab.frontends.onnx.loading.graph import Graph, Node
+from lab.frontends.onnx.loading.inputs import Feeds
 from lab.planning import subject as s
 from lab.planning.recipes import FourBitMatMul, IntegerConv, IntegerMatMul, Recipe, StoredWeights
 from lab.planning.rewriting import GraphSubject, Writer, detached, in_runtime
@@ -132,4 +132,6 @@ class QuantisedGraph(GraphSubject):
             shape = len(site.weight), math.prod(site.weight.shape[1:])
             formats = {c: r.format for c, r in recipes.items() if isinstance(r, StoredWeights)}
             costs, work = {c: f.size(*shape) / (4 * size) for c, f in formats.items()}, size
-        return Layer(site.node.name, site.node.op, size, work, costs | {s.WIDE: 1.0})
+        return Layer(
+            site.node.name, site.node.op, size, work, costs | {s.WIDE: 1.0}, site.node.module
+        )

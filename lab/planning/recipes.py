@@ -15,7 +15,7 @@ from onnx import TensorProto
 from torch import Tensor
 
 from lab.arithmetic.weights import WeightFormat
-from lab.graphs.graph import Array
+from lab.frontends.onnx.loading.graph import Array
 from lab.planning.rewriting import Writer
 from lab.planning.sites import Site
 

@@ -39,7 +39,7 @@ class Plan(Result):
 
     @property
     def met(self) -> bool:
-        """Whether the model meets the goal on the samples held back."""
+        """Whether the model meets the goal on the samples held back, with some work narrow."""
         return bool(self)
 
     @property

@@ -11,12 +11,12 @@ from onnx import NodeProto, helper, numpy_helper
 from torch import Tensor, float32
 
 from lab.errors import LabError, first_line
-from lab.graphs.graph import Array, Graph, Node, names_read
-from lab.graphs.inputs import Feeds, checked_inputs
-from lab.graphs.interpreter import Interpreter, Step, Values
-from lab.graphs.loading import read_graph
-from lab.graphs.session import Model, Session
-from lab.graphs.slabs import whole
+from lab.frontends.onnx.interpreting.interpreter import Interpreter, Step, Values
+from lab.frontends.onnx.interpreting.slabs import whole
+from lab.frontends.onnx.loading.graph import Array, Graph, Node, names_read
+from lab.frontends.onnx.loading.inputs import Feeds, checked_inputs
+from lab.frontends.onnx.loading.reading import read_graph
+from lab.frontends.onnx.runtimes.session import Model, Session
 from lab.planning.subject import Built, Runner
 
 RUNTIME = "ONNX Runtime, CPU"

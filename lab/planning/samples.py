@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from lab.engine.tape import trees
 from lab.errors import LabError
-from lab.models import trees
 
 _MOST_PARTS = 24  # into which one batch is cut
 _MOST_SURVEYED = 16

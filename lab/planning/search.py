@@ -29,7 +29,7 @@ class Move(NamedTuple):
     saves: float
 
 
-class Path:
+class WideningPath:
     """Plan number n has made the first n moves. The last still has something that is not wide."""
 
     def __init__(
@@ -78,7 +78,7 @@ class Path:
         return choices if freed > _CLOSE * self.costs[number] else None
 
 
-class Trial(NamedTuple):
+class ScoredPlan(NamedTuple):
     """A plan's loss on the searched samples, and the same with a margin for new ones."""
 
     choices: Choices
@@ -86,9 +86,9 @@ class Trial(NamedTuple):
     bound: float
 
 
-def search(path: Path, goal: Goal, attempt: Callable[[Choices], Trial]) -> Trial:
+def search(path: WideningPath, goal: Goal, attempt: Callable[[Choices], ScoredPlan]) -> ScoredPlan:
     """The narrowest plan that met the goal in a trial, or else the best."""
-    trials: dict[int, Trial] = {}
+    trials: dict[int, ScoredPlan] = {}
     failed, passed = -1, path.last + 1
     while passed - failed > 1 and len(trials) < _MOST_TRIALS:
         is_found = passed <= path.last
@@ -122,7 +122,7 @@ def search(path: Path, goal: Goal, attempt: Callable[[Choices], Trial]) -> Trial
 
 
 def _predicted(
-    path: Path, limit: float, trials: Mapping[int, Trial], failed: int, passed: int
+    path: WideningPath, limit: float, trials: Mapping[int, ScoredPlan], failed: int, passed: int
 ) -> int:
     """The first plan within the limit, by a line through the trials on either side of it."""
     ends = [(path.estimates[n], trials[n].bound) for n in (passed, failed) if n in trials]

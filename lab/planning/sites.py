@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lab.graphs.graph import Array, Graph, Node
+from lab.frontends.onnx.loading.graph import Array, Graph, Node
 from lab.planning.sensitivity import MASK
 
 _LEAST_TABLE = 1024  # elements; a smaller one is a list of constants, and no embedding

@@ -32,6 +32,7 @@ class Layer:
     weights: int
     work: float  # its multiply-adds, or its weights where only those are narrow
     costs: Mapping[str, float]  # of each choice, where being wide costs 1
+    module: str = ""  # the torch submodule that a node came from, if its exporter says
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,16 @@ from enum import StrEnum
 from functools import cached_property, partial
 from typing import Any
 
-from lab.analysis.judge import verdict_of
+from lab.engine.judge.driver import Examination
+from lab.engine.tape.masks import Mask
 from lab.errors import LabError, LimitError, UnavailableError, first_line
-from lab.models.arguments import Inputs
-from lab.models.examination import Examination, examine
-from lab.models.masks import Mask
-from lab.models.trial import Trial
+from lab.frontends.pytorch.arguments import Inputs
+from lab.frontends.pytorch.examination import examine_trial
+from lab.frontends.pytorch.second_looks import with_sums_tested
+from lab.frontends.pytorch.trial import Trial
 from lab.probing import calls
 from lab.probing.evidence import Evidence, Sizes
+from lab.probing.memory import FilledMemory
 from lab.probing.space import Case, Context, Space
 from lab.probing.thresholds import LIMITS
 from lab.progress import SILENT, Progress
@@ -60,7 +62,7 @@ class Bench:
 
     @cached_property
     def verdict_on_example(self) -> Examination:
-        return examine(self.first, explain=False)
+        return with_sums_tested(self.first, examine_trial(self.first, explain=False))
 
     def inputs(self, case: Case) -> Inputs:
         return self.space.example.given(self.space.values(case))
@@ -75,6 +77,7 @@ class Bench:
         other = self.inputs(
             self.space.given if is_example else Case(case.sizes, (case.seed or 0) + 1)
         )
+        self.space.witness.admit(other, self.space.describe(case))
         tensors = {name: tensor.detach() for name, tensor in other.tensors.items()}
         is_first = case.context is Context.BEFORE
         wrapper = calls.before_another_call if is_first else calls.after_another_call
@@ -89,7 +92,8 @@ class Bench:
         trains = self.gradients is not False and not (case and case.is_forward_only)
         # Compiled code would be compiled again for it, and allocates in its own way.
         is_poisoned = poisoned and not self.first.candidate.is_compiled
-        with calls.poisoned_memory() if is_poisoned else nullcontext():
+        self.space.witness.admit(inputs, self.space.describe(case) if case else "")
+        with FilledMemory(poisoned=True) if is_poisoned else nullcontext():
             trial = Trial(*sides, inputs, self.arithmetic, self.seed, gradients=trains, mask=mask)
         results = trial.run.results
         results.update({name: t.clone() for name, t in results.items()})  # it may reuse a buffer
@@ -120,8 +124,8 @@ class Bench:
 
     def judged(self, case: Case, trial: Trial, progress: Progress = SILENT) -> Attempt:
         try:
-            found = examine(trial, progress, explain=False)
-            verdict = verdict_of(found.whole, found.layers)
+            found = with_sums_tested(trial, examine_trial(trial, progress, explain=False))
+            verdict = found.verdict
             if verdict is not Verdict.MISMATCH:
                 return Attempt(case, Status(verdict))
             evidence = self.evidence(trial)

@@ -1,7 +1,6 @@
 """Ways of calling a kernel that no single input stands for. Each wraps a function into another."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 from warnings import catch_warnings, filterwarnings
 
@@ -54,23 +53,16 @@ def with_strided_gradient(function: Callable[..., Any], /, *args: Any, **kwargs:
     return pytree.tree_map(strided, function(*args, **kwargs))
 
 
-@contextmanager
-def poisoned_memory() -> Iterator[None]:
-    """`torch.empty` gives NaN, or the greatest integer, inside custom ops and extensions too."""
+def in_poisoned_memory(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """For a reproducer: what it leaves unwritten is NaN, and not whatever lay there."""
     before = torch.get_deterministic_debug_mode()
     torch.set_deterministic_debug_mode(max(before, 1))
     try:
         with catch_warnings():
             filterwarnings("ignore", ".*[dD]eterministic")
-            yield
+            return function(*args, **kwargs)
     finally:
         torch.set_deterministic_debug_mode(before)
-
-
-def in_poisoned_memory(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """What it leaves unwritten is NaN, and not whatever lay there."""
-    with poisoned_memory():
-        return function(*args, **kwargs)
 
 
 def _fits(tensor: Any, other: Any) -> bool:

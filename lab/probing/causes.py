@@ -7,23 +7,23 @@ from contextlib import nullcontext, suppress
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from lab.arithmetic.internals import OpOverload, TorchDispatchMode, may_compile
+from lab.arithmetic.internals import may_compile
 from lab.arithmetic.mode import eagerly
+from lab.engine.budget.reference import Tensors
 from lab.errors import LabError
 from lab.files.layout import listed
-from lab.models.trial import Trial, is_same
+from lab.frontends.pytorch.trial import Trial, is_same
 from lab.probing.attempts import Bench, Status
 from lab.probing.evidence import Evidence
+from lab.probing.memory import FilledMemory
 from lab.probing.sources import Kind
 from lab.probing.space import Case, Context
 from lab.probing.thresholds import LIMITS
 from lab.results import Cause, role_of
-from lab.verdict.reference import Tensors
 
 _RUNS_DIFFER = Cause(
     name="runs_differ",
@@ -98,7 +98,7 @@ class Inquiry:
     def _unwritten(self) -> Iterator[Cause]:
         """Values that follow what `torch.empty` is filled with."""
         poisoned = self._reruns[0]
-        with eagerly() if may_compile() else nullcontext(), _Zeroed():
+        with eagerly() if may_compile() else nullcontext(), FilledMemory(poisoned=False):
             clean = self.bench.run(self.trial.inputs, self.case, poisoned=False)
         zeroed = self.evidence.results(clean)
         for name, tensor in poisoned.items():
@@ -109,7 +109,7 @@ class Inquiry:
             marked = tensor.isnan() if is_number else tensor == torch.iinfo(dtype).max
             count = int((marked & (zeroed[name] == zeroed[name]) & (zeroed[name] != tensor)).sum())
             if count and all(_are_same(poisoned, rerun) for rerun in self._reruns[1:]):
-                share = "part of " * (count < tensor.numel())
+                share = "part of " if count < tensor.numel() else ""
                 yield Cause(
                     name="unwritten",
                     text=f"{share}{name} comes from memory that was never written",
@@ -135,7 +135,8 @@ class Inquiry:
             inputs.tensors = inputs.tensors | {name: other}
             if _are_same(plain, (trial := bench.run(inputs)).run.results):
                 before, after = bench.evidence(bench.first), bench.evidence(trial)
-                ignored += [name] * before.differ(_outputs(after.expected), before.expected)
+                if before.differ(_outputs(after.expected), before.expected):
+                    ignored.append(name)
         if ignored and self.case.context is Context.AFTER and len(ignored) == len(sources):
             text = f"it returns the result of an earlier call, whatever is in {listed(ignored, 3)}"
             yield Cause(name="earlier_call", text=text, fix=_STALE)
@@ -193,11 +194,3 @@ def _other(tensor: Tensor, kind: Kind) -> Tensor:
         return values.flatten().roll(1).view(values.shape).requires_grad_(tensor.requires_grad)
     draws = torch.rand(values.shape, generator=torch.Generator().manual_seed(0))
     return (0.25 + draws / 2).to(values).requires_grad_(tensor.requires_grad)
-
-
-class _Zeroed(TorchDispatchMode):
-    def __torch_dispatch__(
-        self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        return result.zero_() if func.namespace == "aten" and "empty" in func.name() else result

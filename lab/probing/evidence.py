@@ -19,14 +19,14 @@ from torch import Tensor
 
 from lab.arithmetic.calls import Call
 from lab.arithmetic.internals import OpOverload, TorchDispatchMode
+from lab.engine.budget.reference import Reference, Tensors, in_float64, widen
+from lab.engine.budget.residual import difference, rms, special_mismatches
 from lab.errors import LabError, first_line
 from lab.formats import get_format
-from lab.models.arguments import Inputs
-from lab.models.memory import check_results
-from lab.models.trial import Trial
+from lab.frontends.pytorch.arguments import Inputs
+from lab.frontends.pytorch.memory import check_results
+from lab.frontends.pytorch.trial import Trial
 from lab.probing.thresholds import LIMITS
-from lab.verdict.reference import Reference, Tensors, in_float64, widen
-from lab.verdict.residual import difference, rms, special_mismatches
 
 Sizes = Mapping[str, float]
 """The RMS of each result."""

@@ -12,15 +12,16 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lab.arithmetic.calls import tensors_in
 from lab.arithmetic.internals import OpOverload, TorchDispatchMode
+from lab.engine.budget.noise import Noise
+from lab.engine.budget.promotion import dry_run, promoted
+from lab.engine.budget.reference import Tensors, in_float64
 from lab.errors import LimitError
-from lab.models.arguments import Inputs
-from lab.models.definition import Definition
-from lab.models.modules import Modules
+from lab.frontends.pytorch.arguments import Inputs
+from lab.frontends.pytorch.definition import Definition
+from lab.frontends.pytorch.devices import require_usable
+from lab.frontends.pytorch.modules import Modules
 from lab.probing.thresholds import LIMITS
 from lab.requests import get_arithmetic
-from lab.verdict.noise import Noise
-from lab.verdict.promotion import promoted, rehearsal
-from lab.verdict.reference import Tensors, in_float64
 
 Values = Mapping[str, Any]
 """Tensors and whole numbers, by the name of the argument that each replaces."""
@@ -30,6 +31,7 @@ class Example:
     def __init__(self, inputs: Any, reference: Callable[..., Any]) -> None:
         self.inputs, self.reference = Inputs.of(inputs, reference), reference
         self._modules = Modules(reference, self.inputs.others)
+        require_usable([*self._modules.floats(), *self.inputs.tensors.values()])
         self.tensors = {
             name: tensor.detach().cpu()
             for name, tensor in self.inputs.tensors.items()
@@ -60,7 +62,7 @@ class Example:
         """What one noisy run of the reference costs, with its compound ops taken apart."""
         program, noise = self.program(values), Noise(get_arithmetic("fp32"), 0, 0.0, {})
         try:
-            with _Counter() as counter, noise, rehearsal(0), promoted(torch.float64):
+            with _Counter() as counter, noise, dry_run(0), promoted(torch.float64):
                 program(torch.float64)
         except Exception:
             return None

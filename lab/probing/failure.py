@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from lab.diagnosis.causes import UNKNOWN
-from lab.models.examination import Examination, examine
-from lab.models.trial import Trial
+from lab.engine.causes.ranking import UNKNOWN
+from lab.engine.judge.driver import Examination
+from lab.frontends.pytorch.examination import examine_trial
+from lab.frontends.pytorch.trial import Trial
 from lab.probing.attempts import Attempt
 from lab.probing.causes import Inquiry
 from lab.probing.search import Search
@@ -70,7 +71,7 @@ class Failure:
     def _causes_at_full_size(self) -> list[Cause]:
         """A pattern names places, so it says which input it is about."""
         larger = self._full_size
-        found = examine(_trial(larger))
+        found = examine_trial(_trial(larger))
         causes = found.layers.faults[0].causes if found.layers.faults else found.whole.causes
         if larger.case == self.case:
             return list(causes)
@@ -84,7 +85,7 @@ class Failure:
         space, larger = self.search.bench.space, self._full_size.case
         if self.search.failures[0].case == space.given != self.case:
             return ["It fails on the inputs given too."]
-        return [f"It also fails on {space.describe(larger)}."] * (larger != self.case)
+        return [] if larger == self.case else [f"It also fails on {space.describe(larger)}."]
 
 
 def _trial(failure: Attempt) -> Trial:

@@ -11,7 +11,7 @@ from random import Random
 
 import torch
 
-from lab.models.modules import Modules
+from lab.frontends.pytorch.modules import Modules
 from lab.probing import variations
 from lab.probing.sources import Kind
 from lab.probing.space import Case, Change, Context, Space
@@ -156,7 +156,7 @@ class Schedule:
         if reals := space.named(Kind.REAL):
             dtypes = (space.sources[name].example.dtype for name in reals)
             dtype = max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
-            found = (*variations.of_reals(dtype), *(variations.NONFINITE * self.nonfinite))
+            found = (*variations.of_reals(dtype), *(variations.NONFINITE if self.nonfinite else ()))
             unique = {variation.text: variation for variation in found}.values()
             changes += [Change(v, reals) for v in unique if len(reals) > 1 or not v.is_shared]
         for name in space.named(Kind.MASK):

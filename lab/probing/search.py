@@ -8,8 +8,7 @@ from functools import partial
 from itertools import chain, islice
 from random import Random
 
-from lab.analysis.judge import verdict_of
-from lab.models.trial import is_same
+from lab.frontends.pytorch.trial import is_same
 from lab.probing.attempts import Attempt, Bench, Status
 from lab.probing.schedule import Schedule
 from lab.probing.shrinking import Shrinker
@@ -55,7 +54,7 @@ class Search:
         bench, scope = self.bench, self.scope
         progress(0, "Checking the inputs given")
         found = bench.verdict_on_example
-        given, verdict = bench.space.given, verdict_of(found.whole, found.layers)
+        given, verdict = bench.space.given, found.verdict
         if verdict is Verdict.MISMATCH:  # the user's own input counts, sound or not
             yield Attempt(given, Status.MISMATCH, "", bench.first, bench.evidence(bench.first))
         yield Attempt(given, Status(verdict))

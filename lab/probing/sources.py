@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
+from lab.engine.thresholds import THRESHOLDS as T
 from lab.errors import LabError
 from lab.probing.axes import require_input
 from lab.probing.thresholds import LIMITS
-from lab.verdict.thresholds import THRESHOLDS as T
 
 _QUANTILES = 2**14  # of a large example, which describe it well enough
 

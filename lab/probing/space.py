@@ -13,12 +13,13 @@ import torch
 from torch import Generator, Tensor
 
 from lab.files.layout import listed
-from lab.models.candidate import Candidate
+from lab.frontends.pytorch.candidate import Candidate
 from lab.probing.axes import Accepts, Bounds, Dimension, dimensions
 from lab.probing.example import Example, Values
 from lab.probing.sources import Kind, Source
 from lab.probing.thresholds import LIMITS
 from lab.probing.variations import Variation
+from lab.probing.witness import Witness
 
 FAMILIES = (
     "sizes",
@@ -88,7 +89,7 @@ class Space:
         is_late: Callable[[], bool],
     ) -> None:
         self.example, self._bounds, self._is_late = example, sizes, is_late
-        self._candidate = candidate
+        self._candidate, self.witness = candidate, Witness(example, candidate)
         self.sources = {n: Source.of(n, t, ranges.get(n)) for n, t in example.tensors.items()}
         self._shapes = {name: tensor.shape for name, tensor in example.tensors.items()}
 
@@ -214,7 +215,8 @@ class Space:
 
     def _runs(self, values: Values) -> bool:
         try:
-            Candidate(self._candidate, self.example.given(values), 0).call({}, None, [])
+            self.witness.admit(inputs := self.example.given(values))
+            Candidate(self._candidate, inputs, 0).call({}, None, [])
         except Exception:
             return False
         return True

@@ -10,9 +10,10 @@ import plotly.graph_objects as go
 from lab.errors import LabError
 from lab.report import panels, style
 from lab.report.network import network_figure
+from lab.report.passages import text_figure
 from lab.report.text import plotly_literal
 from lab.requests.base import suggestion
-from lab.results import Curves, Grid, Mark, Network, Result, Series, Table, Verdict
+from lab.results import ColouredText, Curves, Grid, Mark, Network, Result, Series, Table, Verdict
 
 _POINTS = 4000  # per line; more cannot be seen, and only make a report large
 _TICK = 36  # pixels
@@ -33,6 +34,8 @@ def figure(result: Result, name: str | None = None, width: int = style.WIDTH) ->
             return _grid(exhibit, width)
         case Network():
             return network_figure(exhibit, width)
+        case ColouredText():
+            return text_figure(exhibit, width)
 
 
 def legend_rows(curves: Curves, width: int) -> int:
@@ -57,7 +60,7 @@ def _is_backdrop(series: Series, chart: Curves) -> bool:
 
 
 def _curves(curves: Curves, palette: dict[str, str], width: int) -> go.Figure:
-    legend = 8 + 20 * min(legend_rows(curves, width), 12)  # pixels
+    legend = style.TOOL_BAR + 4 + 20 * min(legend_rows(curves, width), 12)  # pixels
     figure = style.blank_figure(height=282 + legend)
     named: set[str] = set()
     # Bands lie behind, and one that bears a line's label goes by that line's entry in the legend.
@@ -70,6 +73,10 @@ def _curves(curves: Curves, palette: dict[str, str], width: int) -> go.Figure:
         named |= {name} if listed else set()
     for level, mark in enumerate(curves.marks):
         _add_mark(figure, mark, level, logarithmic=curves.x_scale == "log")
+    if names := _names_along_x(curves):
+        step = math.ceil(len(names) * _TICK / max(width - 60, _TICK))
+        labels = [plotly_literal(name) for name in names[::step]]
+        figure.update_xaxes(tickvals=list(range(0, len(names), step)), ticktext=labels)
     return figure.update_layout(
         xaxis={"title": {"text": plotly_literal(curves.x_label)}, "type": curves.x_scale},
         yaxis={"title": {"text": plotly_literal(curves.y_label)}, "type": curves.y_scale},
@@ -80,6 +87,20 @@ def _curves(curves: Curves, palette: dict[str, str], width: int) -> go.Figure:
         barmode="overlay",
         bargap=0.05,
     )
+
+
+def _names_along_x(curves: Curves) -> list[str]:
+    """Where x only counts named parts, their names: `blocks.3` at 4 would be read as block 4.
+
+    There are none if the parts are too deep in a model for a short name to tell them apart.
+    """
+    names = curves.series[0].hover if curves.series else ()
+    counts = np.arange(len(names))
+    if not all(s.hover == names and np.array_equal(s.x, counts) for s in curves.series):
+        return []
+    short = [".".join(name.split(".")[-2:]) for name in names]
+    is_clear = len(set(short)) == len(short) and all(len(name) <= 24 for name in short)
+    return short if is_clear else []
 
 
 def _log_range(curves: Curves) -> tuple[float, float] | None:
@@ -190,7 +211,7 @@ def _cells(grid: Grid, values: Any) -> dict[str, Any]:
         text = [[signs.get(value, "") for value in row] for row in values.tolist()]
         written = {"text": text, "texttemplate": "%{text}" if values.size <= 2500 else None}
         return {"z": values, "xgap": 1, "ygap": 1, "hovertemplate": "%{text}" + where, **written}
-    if grid.scale == "log":
+    if grid.scale in ("log", "budget"):
         hover = "%{customdata:.3~g}" + where
         return {"z": panels.log_size(values), "customdata": values, "hovertemplate": hover}
     return {"z": values, "hovertemplate": "%{z:.4~g}" + where}
@@ -206,6 +227,8 @@ def _grid_scale(grid: Grid) -> dict[str, Any]:
         ]
         ticks = dict(enumerate(map(style.verdict_label, Verdict)))
         return panels.colour_axis("", steps, -0.5, len(Verdict) - 0.5, ticks)
+    if grid.scale == "budget":
+        return panels.budget_axis(title)
     if grid.scale == "log" and grid.panels:
         return panels.log_scale(grid.panels.values(), title)
     return panels.colour_axis(title, style.SIZE_SCALE)

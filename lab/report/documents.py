@@ -7,8 +7,10 @@ from pathlib import Path
 
 from lab.errors import LabError
 from lab.files import atomic_write
+from lab.files.outputs import check_output
 from lab.report.tables import main_table, table_csv
 from lab.results import Result, Table
+from lab.results.sharing import shareable
 
 Results = Result | Iterable[Result]
 
@@ -58,8 +60,9 @@ def render(results: Results, suffix: str, path: str | PathLike[str] | None = Non
     if not each or not all(isinstance(result, Result) for result in each):
         raise LabError("A report needs a Result, or a list of at least one. `lab.load` opens one.")
     # A file's name that is not UTF-8 reaches Python with surrogates, which cannot be written.
-    data = WRITERS[suffix](each).encode(errors="backslashreplace")
+    data = WRITERS[suffix]([*map(shareable, each)]).encode(errors="backslashreplace")
     if path is not None:
+        check_output(path, [result.request for result in each])
         atomic_write(path, data)
     return data.decode()
 

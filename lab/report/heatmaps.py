@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from lab.errors import LabError
 from lab.report import panels
 from lab.report.planes import Plane, axis_names
-from lab.report.style import WIDTH, budget_scale, colours, verdict_label
+from lab.report.style import TOOL_BAR, WIDTH, budget_scale, colours, verdict_label
 from lab.report.text import number, plotly_literal
 from lab.requests.base import suggestion
 from lab.results import Element, ErrorMap, Measure, Result, TensorDiff, Verdict
@@ -160,7 +160,7 @@ def _frame(
     figure = panels.panel_figure(titles, room, across, down, height=height if rows > 1 else 110)
     figure.update_xaxes(range=(-0.5, columns - 0.5), **_index_ticks(columns))
     figure.update_yaxes(range=(rows - 0.5, -0.5), **_index_ticks(rows))
-    return figure.update_layout(margin_t=38)
+    return figure.update_layout(margin_t=TOOL_BAR + 37)
 
 
 def _index_ticks(size: int) -> dict[str, Any]:

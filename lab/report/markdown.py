@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from lab.report.sections import by_gravity, overview
+from lab.report.sections import by_gravity, ledger_summary, overview
 from lab.report.style import SYMBOLS
 from lab.report.tables import for_reading, summary_table
 from lab.report.text import markdown_literal, number, sentence
@@ -37,6 +37,8 @@ def _problems(result: Result) -> Iterator[str]:
         if outcome.verdict is not Verdict.ROUNDING:
             clauses = filter(None, (outcome.reason, *(cause.text for cause in outcome.causes[:1])))
             yield sentence(f"{outcome.label}: {'; '.join(clauses) or outcome.verdict}")
+        if any(entry.status != "judged" for entry in outcome.ledger):
+            yield f"Ledger of {outcome.label}: {ledger_summary(outcome)}"
     yield from result.notes
 
 

@@ -1,5 +1,6 @@
 """Pieces of HTML that reports, notebooks and the app share. All text in them is escaped."""
 
+import math
 from functools import cache
 from typing import Any
 
@@ -33,6 +34,7 @@ def templates() -> jinja2.Environment:
         by_gravity=by_gravity,
         for_reading=for_reading,
         numeric_columns=_numeric_columns,
+        least_width=_least_width,
     )
     return environment
 
@@ -81,3 +83,16 @@ def _part(name: str, *arguments: Any) -> str:
 def _numeric_columns(data: Table) -> list[bool]:
     positions = range(len(data.columns))
     return [not any(isinstance(row[i], str) for row in data.rows) for i in positions]
+
+
+def _least_width(data: Table) -> int:
+    """The ems that a table needs with its text wrapped. With fewer, each row becomes a card."""
+    total = 0.0
+    for position, column in enumerate(data.columns):
+        texts = [number(row[position], data.digits) for row in data.rows]
+        word = max((len(word) for text in (column, *texts) for word in text.split()), default=0)
+        longest = max(map(len, texts), default=0)
+        # A badge or a dot stands before the first words, and a long text is given several.
+        letters = max(min(word, 32), min(longest, 24) if longest >= 32 else 0)
+        total += 1.1 + 0.5 * letters + (2 if position == 0 or column.lower() == "verdict" else 0)
+    return math.ceil(total)

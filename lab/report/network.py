@@ -34,7 +34,8 @@ def network_figure(network: Network, width: int = style.WIDTH) -> go.Figure:
     across = math.ceil((depth.max() + 1) / lines)
     line, x = np.divmod(depth, across)
     y = _rows(np.array([node.y for node in nodes]), line)
-    figure = style.blank_figure(height=max(260, 60 + _ROW_PIXELS * int(y.max() + _MARGINS)))
+    height = max(260, 60 + _ROW_PIXELS * int(y.max() + _MARGINS))
+    figure = style.blank_figure(height=style.TOOL_BAR + height)
     figure.add_scatter(
         **_edges(network, x, y, line, across),
         mode="lines",

@@ -9,9 +9,18 @@ import numpy as np
 import plotly.graph_objects as go
 from numpy.typing import NDArray
 
-from lab.report.style import AXIS, FAINT, NOT_FINITE, SIZE_SCALE, blank_figure
+from lab.report.style import (
+    AXIS,
+    FAINT,
+    NOT_FINITE,
+    SIZE_SCALE,
+    TOOL_BAR,
+    blank_figure,
+    budget_scale,
+)
 from lab.report.text import number, plotly_literal
 
+BUDGET_SHARES = 0.01, 10.0  # the ends of the colours for errors in budgets
 _ACROSS = 4
 _MARGINS, _LETTER = 110, 6.5  # pixels for the axis and colour bar; for one letter of a title
 _DECADES = 9  # more would leave no contrast among the errors that matter
@@ -47,7 +56,7 @@ def panel_figure(
     """Empty panels, each `height` pixels tall, that zoom together. Texts are Plotly markup."""
     down, across = arrangement.down, arrangement.across
     gap = 36 / (down * height)
-    figure = blank_figure(down * height + 80)
+    figure = blank_figure(down * height + 76 + TOOL_BAR)
     layout: dict[str, Any] = {"annotations": [], "plot_bgcolor": FAINT}
     for position, title in enumerate(titles):
         row, column = divmod(position, across)
@@ -106,6 +115,13 @@ def log_scale(arrays: Iterable[NDArray[Any]], title: str) -> dict[str, Any]:
     step = 1 + (high - low) // 7
     ticks = {power: number(10.0**power) for power in range(high, low - 1, -step)}
     return colour_axis(title, SIZE_SCALE, low, high, {**ticks, low: f"≤ {number(10.0**low)}"})
+
+
+def budget_axis(title: str) -> dict[str, Any]:
+    """For the logarithms of shares of a budget: blue within it, and orange beyond."""
+    low, high = np.log10(BUDGET_SHARES).tolist()
+    ticks = {-2: "≤ 0.01", -1: "0.1", 0: "1: limit", 1: "≥ 10"}
+    return colour_axis(title, budget_scale(low / (low - high)), low, high, ticks)
 
 
 def colour_axis(

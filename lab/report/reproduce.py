@@ -1,4 +1,4 @@
-"""A Result's request as settings to read, as a request file and as Python."""
+"""A Result's request as settings to read, a request file and Python, with no absolute path."""
 
 import json
 from collections.abc import Mapping
@@ -9,10 +9,12 @@ import tomli_w
 
 from lab.errors import LabError
 from lab.requests import Request
+from lab.results.sharing import shareable_request
 
 
 def configuration(request: Mapping[str, Any]) -> dict[str, str]:
     """The settings that had an effect on the run, by name."""
+    request = shareable_request(request)
     names = [name for name in request if name != "kind"]
     with suppress(LabError):  # a saved run may hold a request that this version cannot read
         names = list(filter(Request.from_dict(request).applies, names))
@@ -24,6 +26,7 @@ def as_file(request: Mapping[str, Any]) -> str:
 
     It is TOML, unless a setting is None against its default, which only JSON can say.
     """
+    request = shareable_request(request)
     written = _without_none(request)
     with suppress(LabError):
         if Request.from_dict(written) != Request.from_dict(request):
@@ -38,6 +41,7 @@ def file_name(text: str) -> str:
 
 def as_python(request: Mapping[str, Any]) -> str:
     """A program that runs the request. It leaves out the settings that are at their default."""
+    request = shareable_request(request)
     cls = Request.kinds.get(str(request.get("kind")))
     defaults = cls().model_dump(mode="json") if cls else {}
     lines = [

@@ -1,12 +1,15 @@
 """The order in which a Result's evidence is shown: tabs on a page, headings in a report."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from lab.report.tables import ledger_table
 from lab.report.text import number, sentence
 from lab.requests import EVIDENCE
 from lab.results import Exhibit, Outcome, Result, Role, Table, TensorDiff, Verdict
+from lab.results.ledger import open_clause, unjudged_clauses
 
 _Judged = TypeVar("_Judged", Result, Outcome)
 _ROLES: dict[Role, str] = {
@@ -14,6 +17,7 @@ _ROLES: dict[Role, str] = {
     "gradient": "Gradients",
     "state": "Running statistics",
     "node": "Node heatmaps",
+    "weight": "Weights",
 }
 
 
@@ -57,7 +61,9 @@ def sections(result: Result) -> list[Section]:
     roles = {tensor.role for each in mapped.values() for tensor in each.values()}
     charts = sum(not isinstance(exhibit, Table) for exhibit in result.exhibits)
     heatmaps_lead = roles and "node" not in roles and charts <= len(tensors)
-    return tensors + exhibits if heatmaps_lead else exhibits + tensors
+    parts = tensors + exhibits if heatmaps_lead else exhibits + tensors
+    ledger = ledger_table(result)
+    return [*parts, Exhibits(ledger.title, [ledger])] if ledger else parts
 
 
 def opening(parts: list[Section]) -> Section:
@@ -80,6 +86,14 @@ def overview(results: Sequence[Result]) -> str:
     return f"{len(results)} results: {', '.join(counts)}"
 
 
+def ledger_summary(outcome: Outcome) -> str:
+    """How many entries ended in each way, and which were not judged."""
+    counts = Counter(entry.status for entry in outcome.ledger)
+    totals = ", ".join(f"{count:,} {status}" for status, count in counts.most_common())
+    clauses = (totals, open_clause(outcome.ledger), *unjudged_clauses(outcome.ledger))
+    return sentence("; ".join(filter(None, clauses)))
+
+
 def _graded(evidence: str) -> str:
     """A grade of evidence, and what it means."""
     return next((f"{g} ({meaning})" for g, meaning in EVIDENCE.items() if g == evidence), evidence)
@@ -91,6 +105,8 @@ def findings(outcome: Outcome) -> Iterator[tuple[str, str]]:
         yield "Why", sentence(outcome.reason)
     if outcome.culprit:
         yield "Enters at", outcome.culprit
+    if source := outcome.source:
+        yield "First wrong line", f"{source}: {source.text}" if source.text else str(source)
     for rank, cause in enumerate(outcome.causes):
         share = f" (explains {cause.fit:.0%} of the error)" if 0 < cause.fit < 0.995 else ""
         label = "Also possible" if rank else "Likeliest cause"
@@ -100,6 +116,8 @@ def findings(outcome: Outcome) -> Iterator[tuple[str, str]]:
         )
         if rank == 0 and outcome.verdict is not Verdict.ROUNDING:
             yield "What to change", cause.fix
+    if outcome.ledger:
+        yield "Ledger", ledger_summary(outcome)
     if outcome.arithmetic:
         grade = f". Evidence: {_graded(outcome.evidence)}." if outcome.evidence else ""
         yield "Arithmetic", f"{outcome.arithmetic}, {outcome.execution}{grade}"

@@ -24,6 +24,7 @@ VERDICT_COLOURS = {
 }
 SIZE_SCALE = "Viridis"
 WIDTH = 900  # pixels across a laptop's page, for which figures are laid out by default
+TOOL_BAR = 28  # pixels that Plotly's buttons take at the top, where they would cover a title
 
 AXIS = {
     "gridcolor": FAINT,
@@ -72,7 +73,7 @@ def blank_figure(height: int) -> go.Figure:
             "yaxis": AXIS,
             "height": height,
             "font_color": _INK,
-            "margin": {"l": 8, "r": 8, "t": 28, "b": 8, "pad": 0},
+            "margin": {"l": 8, "r": 8, "t": TOOL_BAR + 24, "b": 8, "pad": 0},
             "paper_bgcolor": "rgba(0,0,0,0)",
             "plot_bgcolor": "rgba(0,0,0,0)",
             "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "font_size": 12},

@@ -3,12 +3,13 @@
 import csv
 import io
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, get_args
 
 from lab.report.text import spreadsheet_literal
 from lab.results import Outcome, Result, Role, Table, TensorDiff, Verdict
 from lab.results.exhibits import Cell
+from lab.results.ledger import ALLOWANCES, Status
 
 GLOSSARY = {
     "Candidate": "What is judged against the reference, the plain definition in float64.",
@@ -84,7 +85,27 @@ def tensor_table(result: Result, role: Role | None = None) -> Table:
         for tensor in outcome.tensors
         if role in (None, tensor.role)
     ]
+    if role is None:
+        rows += [row for outcome in result.candidates for row in _unjudged_rows(outcome)]
     return _table(f"{role or 'all'}_tensors", "Every tensor", "", rows)
+
+
+def ledger_table(result: Result) -> Table | None:
+    """Each entry that had to be judged, those that were not first. None if none was recorded."""
+    entries = [(outcome, entry) for outcome in result.candidates for entry in outcome.ledger]
+    entries.sort(key=lambda pair: (get_args(Status).index(pair[1].status), not pair[1].allowance))
+    rows: list[Row] = [
+        {
+            "Candidate": outcome.label if len(result.candidates) > 1 else None,
+            "Entry": entry.name,
+            "Status": entry.status,
+            "Why": entry.reason or None,
+            "Allowance": ALLOWANCES.get(entry.allowance),
+        }
+        for outcome, entry in entries
+    ]
+    about = "A pass needs each entry to be judged, waived by you, or exempt by a stated allowance."
+    return _table("ledger", "Ledger", about, rows) if rows else None
 
 
 def summary_table(result: Result) -> Table | None:
@@ -96,8 +117,8 @@ def summary_table(result: Result) -> Table | None:
 
 def main_table(result: Result) -> Table:
     """The fullest table of a result, for its CSV."""
-    if any(outcome.tensors for outcome in result.candidates):
-        return tensor_table(result)
+    if (tensors := tensor_table(result)).rows:
+        return tensors
     answer: Row = {"Verdict": str(result.verdict), "Answer": result.answer}
     tables = (exhibit for exhibit in result.exhibits if isinstance(exhibit, Table))
     return next(tables, None) or summary_table(result) or _table("answer", "Answer", "", [answer])
@@ -182,6 +203,19 @@ def _tensor_row(outcome: Outcome, tensor: TensorDiff) -> Row:
         "Tolerance": _passes(None if outside is None else not outside),
         "Note": tensor.note or None,
     }
+
+
+def _unjudged_rows(outcome: Outcome) -> Iterator[Row]:
+    """A row for each entry of the ledger that was not judged, and so has no errors to show."""
+    measured = {tensor.name for tensor in outcome.tensors}
+    for entry in outcome.ledger:
+        if entry.status != "judged" and entry.name not in measured:
+            yield {
+                "Candidate": outcome.label,
+                "Tensor": entry.name,
+                "Verdict": str(Verdict.INCONCLUSIVE) if entry.status == "open" else entry.status,
+                "Note": entry.reason,
+            }
 
 
 def _metrics(tensors: Sequence[TensorDiff]) -> Row:

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lab.models import trees
-from lab.models.arguments import writable_copy
-from lab.models.modules import Modules
+from lab.engine.budget.promotion import repeatable
+from lab.engine.tape import trees
+from lab.frontends.pytorch.arguments import writable_copy
+from lab.frontends.pytorch.modules import Modules
 from lab.reproducers.user_code import literal
-from lab.verdict.promotion import repeatable
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,12 +9,14 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from lab.engine.budget.promotion import repeatable
+from lab.engine.budget.reference import Reference
+from lab.engine.tape import trees
+from lab.engine.tape.masks import Mask
+from lab.engine.tape.trace import UntraceableError, trace
 from lab.errors import LabError
-from lab.models import trees
-from lab.models.arguments import writable_copy
-from lab.models.masks import Mask
-from lab.models.trace import UntraceableError, trace
-from lab.models.trial import Trial
+from lab.frontends.pytorch.arguments import writable_copy
+from lab.frontends.pytorch.trial import Trial
 from lab.reproducers.calls import CallWriter, places
 from lab.reproducers.folder import UncapturedError
 from lab.reproducers.pairs import Pair, call_program, masked, part, reference_program
@@ -22,8 +24,6 @@ from lab.reproducers.programs import Data, Program
 from lab.reproducers.recording import Recording
 from lab.reproducers.shrinking import Case, Cut, widened
 from lab.results import gradient_name, role_of, state_name
-from lab.verdict.promotion import repeatable
-from lab.verdict.reference import Reference
 
 
 @dataclass
@@ -62,11 +62,11 @@ class Whole(Case):
     def recorded(self, data: Data) -> Program:
         """The candidate's ops."""
         recording = Recording.of(self.trial, {"result": self.trial.run.results[self.name]})
-        program = recording.program(["result"], data)
-        program, got = self._masked(program, data).run(data.tensors)
-        if not self.is_like(widened(got)):
-            raise UncapturedError("its recorded ops give another result than it does")
-        return program
+        for each in recording.programs(["result"], data):
+            program, got = self._masked(each, data).run(data.tensors)
+            if self.is_like(widened(got)):
+                return program
+        raise UncapturedError("its recorded ops give another result than it does")
 
     def paired(self, candidate: Program, data: Data) -> Pair | None:
         """With the reference's ops, if it has a tape that gives what it does."""
@@ -113,7 +113,8 @@ class Whole(Case):
                 "return torch.autograd.grad(roots, leaf, upstream_, materialize_grads=True)[0]",
             ]
         call = writer.written(trial.seed, trial.gradients, lines, why)
-        return self._masked(call_program(call, writer.parameters), data).run(data.tensors)[0]
+        program = call_program(call, writer.parameters, data, trial.run.devices)
+        return self._masked(program, data).run(data.tensors)[0]
 
     def _places(self, tensors: Mapping[str, Tensor]) -> dict[str, str]:
         """The code that gives each output as the check saw it."""

@@ -6,10 +6,10 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
-from lab.graphs.budgets import Piece
-from lab.graphs.culprit import Culprit
-from lab.graphs.graph import Array, Node
-from lab.graphs.interpreter import Interpreter
+from lab.frontends.onnx.budgets import Piece
+from lab.frontends.onnx.culprit import Culprit
+from lab.frontends.onnx.interpreting.interpreter import Interpreter
+from lab.frontends.onnx.loading.graph import Array, Node
 from lab.requests import get_arithmetic
 
 _STEP = 2.0**-10  # of fp16
@@ -27,17 +27,17 @@ def in_float32(culprit: Culprit) -> Culprit | None:
     feeds = dict(reference.feeds)
     for name, values in reference.feeds.items():
         if values.dtype.kind == "f" and name not in reference.graph.activations:
-            twins = (twin for twin in candidate.feeds.values() if _is_rounded(twin, values))
-            if (twin := next(twins, None)) is not None:
-                feeds[name] = twin
+            copies = (fed for fed in candidate.feeds.values() if _is_rounded(fed, values))
+            if (rounded := next(copies, None)) is not None:
+                feeds[name] = rounded
             elif values.size > 1:  # a lone constant may be the fault
                 return None
     name = f"{culprit.name} in float32, since fp16 rounding hides its fault"
     return Culprit(name, candidate, replace(reference, feeds=feeds), get_arithmetic("fp32"))
 
 
-def _is_rounded(twin: Array, values: Array) -> bool:
-    return twin.shape == values.shape and np.allclose(twin, values, _STEP, _LEAST)
+def _is_rounded(rounded: Array, values: Array) -> bool:
+    return rounded.shape == values.shape and np.allclose(rounded, values, _STEP, _LEAST)
 
 
 def _widened(piece: Piece) -> Piece:

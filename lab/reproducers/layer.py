@@ -8,11 +8,12 @@ from typing import Any
 
 from torch import Tensor
 
-from lab.models import trees
-from lab.models.alignment import Probe, TapeRegion
-from lab.models.tape import Piece
-from lab.models.taps import snapshot
-from lab.models.trial import Trial
+from lab.engine.layers.alignment import TapeRegion
+from lab.engine.layers.sites import Site
+from lab.engine.tape import trees
+from lab.engine.tape.tape import Piece
+from lab.engine.tape.taps import snapshot
+from lab.frontends.pytorch.trial import Trial
 from lab.reproducers.calls import CallWriter, places
 from lab.reproducers.folder import UncapturedError
 from lab.reproducers.pairs import Pair, call_program, masked, reference_program
@@ -22,62 +23,65 @@ from lab.reproducers.shrinking import widened
 
 
 def recorded(trial: Trial, region: TapeRegion) -> Pair:
-    probe, data = region.probe, Data()
-    target = probe.held[0] if probe.held else probe.actual()
-    if probe.is_repeat:  # a step is left out, so the candidate has no op here
+    site, data = region.site, Data()
+    target = site.held[0] if site.held else site.actual()
+    if site.is_repeat:  # a step is left out, so the candidate has no op here
         candidate = Program.of_leaf(data.add("x", target, is_activation=True))
-        return _pair(trial, region, probe, region.piece, candidate, data)
+        return _pair(trial, region, site, region.piece, candidate, data)
     known: dict[str, Tensor] = {}
     for pin in region.alignment.pinned.values():
         if pin.held and pin not in region.pins.unpinned:
             known |= _calls(trial, pin.name, pin.held[0])
-    targets = _calls(trial, f"{probe.name} itself", target)
+    targets = _calls(trial, f"{site.name} itself", target)
     recording = Recording.of(trial, known | targets)
-    candidate = recording.program(list(targets), data)
-    pair = _pair(trial, region, probe, region.piece, candidate, data)
     actual, _ = region.values() or (None, None)
-    if actual is None or not pair.is_like(widened(actual)):
-        raise UncapturedError("its recorded ops give another result than it does")
-    return pair
+    for candidate in recording.programs(list(targets), data):
+        pair = _pair(trial, region, site, region.piece, candidate, data)
+        if actual is not None and pair.is_like(widened(actual)):
+            return pair
+    raise UncapturedError("its recorded ops give another result than it does")
 
 
 def imported(trial: Trial, region: TapeRegion, layer: str, why: str) -> Pair:
     """The submodule's own call, beside the reference's ops from its arguments to its result."""
     pins = [pin for pin in region.alignment.pinned.values() if pin.held and pin.role == "output"]
-    later = sorted((p for p in pins if p.value >= region.probe.value), key=lambda p: p.value)
+    later = sorted(
+        (pin for pin in pins if pin.value >= region.site.value), key=lambda pin: pin.value
+    )
     module = trial.candidate.modules.by_name().get(layer)
     if module is None or region.role != "output":
         raise UncapturedError(why)
     calls = _watched(trial, module)
     found = (
-        (probe, arguments, code)
-        for probe in later
+        (site, arguments, code)
+        for site in later
         for arguments, returned in calls
         for code, tensor in returned
-        if probe.held and is_equal(probe.held[0], tensor)
+        if site.held and is_equal(site.held[0], tensor)
     )
     if (first := next(found, None)) is None:
         raise UncapturedError(why)
-    probe, (args, kwargs), code = first
+    site, (args, kwargs), code = first
     data, given = Data(), trees.tensors((args, kwargs)).values()
     names = {id(t): data.add("x", t, is_activation=True) for t in given}
     writer = CallWriter(module, names)
     call = writer.written(trial.seed, False, [writer.call(args, kwargs), f"return {code}"], why)
     sources = [p for p in pins if p.held and any(is_equal(p.held[0], t) for t in given)]
-    feeds = {pin.value: pin.actual() for pin in sources if pin is not probe}
-    piece = Piece.of(region.piece.tape, {probe.name: probe.value}, feeds)
-    return _pair(trial, region, probe, piece, call_program(call, writer.parameters), data)
+    feeds = {pin.value: pin.actual() for pin in sources if pin is not site}
+    piece = Piece.of(region.piece.tape, {site.name: site.value}, feeds)
+    candidate = call_program(call, writer.parameters, data, trial.run.devices)
+    return _pair(trial, region, site, piece, candidate, data)
 
 
 def _pair(
-    trial: Trial, region: TapeRegion, probe: Probe, piece: Piece, candidate: Program, data: Data
+    trial: Trial, region: TapeRegion, site: Site, piece: Piece, candidate: Program, data: Data
 ) -> Pair:
-    if probe.choice:
+    if site.choice:
         raise UncapturedError("its fault is in the indices that it picks")
-    if probe.held:
-        candidate = candidate.laid_out(probe.held[1], probe.held[0].shape, data)
+    if site.held:
+        candidate = candidate.laid_out(site.held[1], site.held[0].shape, data)
     reference = _reference(trial, region, piece, data)
-    kept = trial.mask.fitted(piece.tape.shapes[probe.value]) if probe.is_activation else None
+    kept = trial.mask.fitted(piece.tape.shapes[site.value]) if site.is_activation else None
     sides = masked(candidate, kept, data), masked(reference, kept, data)
     return Pair(*sides, data.tensors, data.activations, trial.arithmetic, trial.seed)
 

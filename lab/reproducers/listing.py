@@ -13,7 +13,8 @@ from torch import Tensor
 
 from lab.arithmetic.calls import Call
 from lab.arithmetic.internals import OpOverload, schema_returns
-from lab.models.tape import Node
+from lab.engine.tape.tape import Node
+from lab.frontends.pytorch.devices import moved_with_strides
 from lab.reproducers.calls import ImportedCall
 from lab.reproducers.programs import Program
 from lab.reproducers.user_code import literal
@@ -61,7 +62,8 @@ def as_listed(program: Program, tensors: Mapping[str, Tensor]) -> Tensor:
 
 def _is_helper(node: Node) -> bool:
     """Such as the tape's own functions for a view of memory that was written to."""
-    return inspect.isfunction(node.op) and node.op.__module__ == "lab.models.tracing"
+    is_tapes = inspect.isfunction(node.op) and node.op.__module__ == "lab.engine.tape.tracing"
+    return is_tapes or node.op is moved_with_strides
 
 
 def _in_float64(node: Node, program: Program) -> Node:

@@ -7,18 +7,19 @@ from typing import Any
 
 from torch import nn
 
-from lab.analysis.judge import verdict_of
-from lab.analysis.localise import Finding
+from lab.engine.budget.promotion import exclusively
+from lab.engine.judge.driver import Examination
+from lab.engine.judge.localise import Finding
+from lab.engine.layers.alignment import TapeRegion
+from lab.engine.tape.masks import Mask
+from lab.engine.tape.weights import pair_state
 from lab.errors import LabError
-from lab.models.alignment import TapeRegion
-from lab.models.arguments import Inputs, coarsest
-from lab.models.copies import copy_module
-from lab.models.examination import Examination, examine
-from lab.models.frameworks import on_tensors
-from lab.models.masks import Mask
-from lab.models.modules import Modules
-from lab.models.trial import Trial
-from lab.models.weights import pair_state
+from lab.frontends.pytorch.arguments import Inputs, coarsest
+from lab.frontends.pytorch.copies import copy_module
+from lab.frontends.pytorch.examination import examine_trial
+from lab.frontends.pytorch.frameworks import on_tensors
+from lab.frontends.pytorch.modules import Modules
+from lab.frontends.pytorch.trial import Trial
 from lab.progress import Progress
 from lab.reproducers import layer
 from lab.reproducers.folder import Draft, UncapturedError
@@ -28,7 +29,7 @@ from lab.reproducers.programs import Data
 from lab.reproducers.shrinking import cut_from, smallest
 from lab.requests import Arithmetic, get_arithmetic
 from lab.results import Verdict
-from lab.verdict.promotion import EXCLUSIVE
+from lab.results.ledger import NO_WAIVERS, Waivers
 
 _TRIED = 3  # of the tensors that differ
 _UNSEEN = (
@@ -47,6 +48,7 @@ def drafts(
     arithmetic: Arithmetic | None = None,
     gradients: bool = True,
     mask: Mask = Mask(),  # noqa: B008 (it is frozen)
+    waivers: Waivers = NO_WAIVERS,
     seed: int = 0,
     unseen: str = _UNSEEN,
 ) -> Iterator[Draft]:
@@ -56,17 +58,19 @@ def drafts(
             "engine the culprit's dumped input and compare its output with lab.diff."
         )
     sides = on_tensors(candidate, inputs), on_tensors(reference, inputs, is_reference=True)
-    with EXCLUSIVE:
-        trial = Trial(*sides, inputs, arithmetic, seed, gradients=gradients, mask=mask)
-        found = examine(trial, progress.part(0, 0.5), explain=False)
+    with exclusively():
+        trial = Trial(
+            *sides, inputs, arithmetic, seed, gradients=gradients, mask=mask, waivers=waivers
+        )
+        found = examine_trial(trial, progress.part(0, 0.5), explain=False)
         yield from _drafts([answer], trial, found, progress.part(0.5, 1))
         if trial.arithmetic.storage_format.bits < 32:
             with suppress(LabError):
                 wide = _in_float32(trial)
-                seen = examine(wide, progress.part(1, 1), explain=False)
+                seen = examine_trial(wide, progress.part(1, 1), explain=False)
                 if _culprit(found) in (None, _culprit(seen)):
                     yield from _drafts([answer, _IN_FLOAT32], wide, seen, progress.part(1, 1))
-        if verdict_of(found.whole, found.layers) is not Verdict.MISMATCH:
+        if found.verdict is not Verdict.MISMATCH:
             raise UncapturedError(unseen)
 
 
@@ -133,7 +137,16 @@ def _in_float32(trial: Trial) -> Trial:
         candidate = copy_module(candidate).float()
     gradients, mask = trial.gradients, trial.mask
     reference, fp32 = _with_rounded_weights(trial), get_arithmetic("fp32")
-    return Trial(candidate, reference, inputs, fp32, trial.seed, gradients=gradients, mask=mask)
+    return Trial(
+        candidate,
+        reference,
+        inputs,
+        fp32,
+        trial.seed,
+        gradients=gradients,
+        mask=mask,
+        waivers=trial.waivers,
+    )
 
 
 def _with_rounded_weights(trial: Trial) -> Callable[..., Any]:
@@ -146,10 +159,10 @@ def _with_rounded_weights(trial: Trial) -> Callable[..., Any]:
         if any(t.is_floating_point() and t.dtype != narrow for t in trial.state.values()):
             raise LabError("The weights that a function refers to cannot be rounded.")
         return reference
-    twin, sources = copy_module(reference), pair_state(held, trial.state, rearranged=True)
-    for name, weight in Modules(twin, ()).state().items():
+    duplicate, sources = copy_module(reference), pair_state(held, trial.state, rearranged=True)
+    for name, weight in Modules(duplicate, ()).state().items():
         if name in sources:
             weight.data = sources[name](held).detach().to(weight)
         elif isinstance(weight, nn.Parameter) and weight.is_floating_point():
             weight.data = weight.data.to(narrow).to(weight)
-    return twin
+    return duplicate

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from lab.backends import Backend
-from lab.models.arguments import Inputs
+from lab.engine.budget.reference import NATIVE
+from lab.frontends.pytorch.arguments import Inputs
 from lab.ops.case import Case, Function
 from lab.progress import Progress
 from lab.reproducers import model
 from lab.reproducers.folder import Draft
 from lab.requests import get_arithmetic
-from lab.verdict.reference import NATIVE
 
 
 def drafts(

@@ -10,7 +10,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from lab.models.tape import Piece, Read
+from lab.engine.budget.reference import Reference
+from lab.engine.tape.tape import Piece, Read
+from lab.frontends.pytorch.devices import device_name
 from lab.reproducers.calls import ImportedCall
 from lab.reproducers.folder import Draft, UncapturedError, script
 from lab.reproducers.listing import as_listed, helpers, listing
@@ -19,7 +21,6 @@ from lab.reproducers.shrinking import Case, Cut, widened
 from lab.reproducers.tolerance import Tolerance
 from lab.reproducers.user_code import UserCode
 from lab.requests import Arithmetic
-from lab.verdict.reference import Reference
 
 _LISTED_BYTES = 100_000  # that the reference's ops may add, or else as much as there is already
 
@@ -78,13 +79,16 @@ def reference_program(piece: Piece, name: Callable[[int], tuple[str, bool]], dat
     return Program(piece.nodes, leaves, result, piece.tape, comments=scopes)
 
 
-def call_program(call: ImportedCall, parameters: list[str]) -> Program:
+def call_program(
+    call: ImportedCall, parameters: list[str], data: Data, devices: frozenset[torch.device]
+) -> Program:
     program, reads = Program([], {}, 0), list[Read]()
     for name in parameters:
         program, read = program.leaf(name)
         reads.append(read)
     node = added(call, *reads)
-    return replace(program, nodes=[node], result=node.results[0])
+    homes = {value: data.homes[name] for value, name in program.leaves.items()}
+    return replace(program, nodes=[node], result=node.results[0]).on_devices(homes, devices)
 
 
 def masked(program: Program, kept: Tensor | None, data: Data) -> Program:
@@ -112,6 +116,9 @@ def drafts_of(
     functions = [*helpers(*programs.values()), *(listing(p, n, data) for n, p in programs.items())]
     fields = {"functions": functions, "limits": tolerance.limits, "has_reference": bool(reference)}
     fields["has_empty"] = any("empty" in node.name for node in candidate.nodes)
+    fields["devices"] = sorted(map(str, candidate.needs))
+    if needed := " and ".join(sorted(map(device_name, candidate.needs))):
+        about = [*about, f"It needs a device like the one that the candidate ran on: {needed}."]
     call = next((n.op for n in candidate.nodes if isinstance(n.op, ImportedCall)), None)
     if call is None:
         how = "`candidate` is the aten ops that it ran, each under the line that called it."
@@ -127,16 +134,17 @@ def drafts_of(
 
 
 def _provenance(code: UserCode, call: ImportedCall) -> str:
-    ways = [f"imports it from {', '.join(code.imported)}"] * bool(code.imported)
-    ways += [f"holds a copy of {', '.join(code.copied).replace('<lambda>', 'a lambda')}"] * bool(
-        code.copied
-    )
-    return (
+    ways = []
+    if code.imported:
+        ways.append(f"imports it from {', '.join(code.imported)}")
+    if code.copied:
+        ways.append(f"holds a copy of {', '.join(code.copied).replace('<lambda>', 'a lambda')}")
+    text = (
         f"The candidate could not be captured, as {call.why}. So this script imports its code: "
         f"culprit.py {' and '.join(ways) or 'imports it from an installed package'}."
-        + " Its objects are pickles, which can run code too."
-        * (len(code.files) > 1)
     )
+    has_pickles = len(code.files) > 1
+    return f"{text} Its objects are pickles, which can run code too." if has_pickles else text
 
 
 def _is_worth_listing(

@@ -15,11 +15,13 @@ import torch
 from torch import Tensor
 
 from lab.arithmetic.internals import without_autocast
-from lab.models.layouts import Layout
-from lab.models.tape import Node, Piece, Read, Tape, asked_for
+from lab.engine.tape.layouts import Layout
+from lab.engine.tape.tape import Node, Piece, Read, Tape, asked_for
+from lab.frontends.pytorch.devices import moved_with_strides
 from lab.reproducers.shrinking import Cut
 
 aten = torch.ops.aten
+_CPU = torch.device("cpu")
 _SIZES = ("size", "normalized_shape", "input_sizes", "bias_sizes", "output_size", "end", "n")
 _UNCHECKED = ("attention", "batch_norm", "rnn", "_backward")
 _RESERVED = re.compile(r"t\d+|aten|torch|math|call|culprit|output|roots|leaf|expected|tolerance")
@@ -41,19 +43,23 @@ def added(op: Any, *args: Any) -> Node:
 
 @dataclass
 class Data:
-    """The tensors of both sides, by names that are also Python's."""
+    """The tensors of both sides, on the CPU and by names that are also Python's."""
 
     tensors: dict[str, Tensor] = field(default_factory=dict)
     activations: set[str] = field(default_factory=set)
+    homes: dict[str, torch.device] = field(default_factory=dict)  # where each came from
 
     def add(self, label: str, tensor: Tensor, *, is_activation: bool) -> str:
         stem = re.sub(r"\W+", "_", label, flags=re.ASCII).strip("_") or "tensor"
         stem = f"layer_{stem}" if stem[0].isdigit() else stem
-        stem += "_" * bool(keyword.iskeyword(stem) or _RESERVED.fullmatch(stem))
+        if keyword.iskeyword(stem) or _RESERVED.fullmatch(stem):
+            stem += "_"
         names = (f"{stem}_{n}" if n > 1 else stem for n in count(1))
         name = next(name for name in names if name not in self.tensors)
-        self.tensors[name] = tensor.detach()
-        self.activations.update([name] * is_activation)
+        self.tensors[name] = moved_with_strides(tensor.detach(), _CPU)
+        self.homes[name] = tensor.device
+        if is_activation:
+            self.activations.add(name)
         return name
 
     def share(self, label: str, tensor: Tensor, *, is_activation: bool) -> str:
@@ -70,7 +76,7 @@ def is_equal(first: Tensor, second: Tensor) -> bool:
         return False
     if not first.is_floating_point() and first.dtype != second.dtype:
         return False
-    first, second = first.detach(), second.detach().to(first.device)
+    first, second = first.detach().cpu(), second.detach().cpu()
     if first.dtype != second.dtype:
         first, second = first.double(), second.double()
     return first.equal(second) or bool(((first == second) | (first.isnan() & second.isnan())).all())
@@ -84,6 +90,7 @@ class Program:
     tape: Tape | None = None  # of a reference, which computes in any one dtype
     shapes: Mapping[int, torch.Size] = field(default_factory=dict)  # in its last run
     comments: Mapping[int, str] = field(default_factory=dict)  # by a node's first result
+    needs: frozenset[torch.device] = frozenset()  # other than the CPU
 
     @classmethod
     def of_leaf(cls, name: str) -> Program:
@@ -97,6 +104,33 @@ class Program:
     def leaf(self, name: str) -> tuple[Program, Read]:
         value = next(_added)
         return replace(self, leaves={**self.leaves, value: name}), Read(value)
+
+    def on_cpu(self) -> Program:
+        """The same ops, with the CPU for each device that they name."""
+        nodes = [
+            replace(node, kwargs=node.kwargs | {"device": _CPU})
+            if "device" in node.kwargs
+            else node
+            for node in self.nodes
+        ]
+        return replace(self, nodes=nodes)
+
+    def on_devices(
+        self, homes: Mapping[int, torch.device], needs: frozenset[torch.device]
+    ) -> Program:
+        """It first moves each leaf to where it was, and ends by bringing its result to the CPU."""
+        if not needs:
+            return self
+        leaves, moves = {}, []
+        for value, name in self.leaves.items():
+            if homes[value] == _CPU:
+                leaves[value] = name
+                continue
+            leaves[stored := next(_added)] = name
+            move = added(moved_with_strides, Read(stored), homes[value])
+            moves.append(replace(move, results=(value,)))
+        moving = replace(self, nodes=[*moves, *self.nodes], leaves=leaves, needs=needs)
+        return moving.then(moved_with_strides, _CPU)
 
     def laid_out(self, layout: Layout, shape: torch.Size, data: Data) -> Program:
         """Its result, which has this shape, in the layout of the reference."""

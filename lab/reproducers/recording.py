@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import linecache
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,11 @@ from torch import Tensor
 import lab
 from lab.arithmetic.calls import tensors_in
 from lab.arithmetic.internals import OpOverload, without_dispatch, without_function_modes
+from lab.engine.tape.tape import Read
+from lab.engine.tape.tracing import Tracer
 from lab.errors import first_line
-from lab.models.foreign import Foreign
-from lab.models.tape import Read
-from lab.models.tracing import Tracer
-from lab.models.trial import Trial
+from lab.frontends.pytorch.foreign import Foreign
+from lab.frontends.pytorch.trial import Trial
 from lab.reproducers.folder import UncapturedError
 from lab.reproducers.programs import Data, Program, added, aten, is_equal
 
@@ -34,6 +34,7 @@ class Recording(Tracer):
         self.trial, self.known = trial, known
         self.values: dict[str, list[int]] = {name: [] for name in known}
         self.comments: dict[int, str] = {}
+        self._homes: dict[int, torch.device] = {}  # of those values, which are known on the CPU
         self._names: dict[tuple[torch.Size, torch.dtype], list[str]] = {}
         for name, tensor in known.items():
             self._names.setdefault((tensor.shape, tensor.dtype), []).append(name)
@@ -75,9 +76,18 @@ class Recording(Tracer):
         for name in self._names.get((tensor.shape, tensor.dtype), ()) if tensor.numel() else ():
             here, there = tensor[first].item(), self.known[name][first].item()
             if (here == there or here != here) and is_equal(self.known[name], tensor):
-                self.values[name].append(self.value_of(tensor))
+                self.values[name].append(value := self.value_of(tensor))
+                self._homes[value] = tensor.device
 
-    def program(self, targets: Sequence[str], data: Data) -> Program:
+    def programs(self, targets: Sequence[str], data: Data) -> Iterator[Program]:
+        """A device's ops come first as the CPU's, if it has them, since anyone can run those."""
+        program, devices = self._program(targets, data), self.trial.run.devices
+        if devices and _runs(program.on_cpu(), data):
+            yield program.on_cpu()
+        homes = {value: data.homes[name] for value, name in program.leaves.items()}
+        yield program.on_devices(homes | self._homes, devices)
+
+    def _program(self, targets: Sequence[str], data: Data) -> Program:
         """What makes the targets from the other known tensors. Several are joined by token."""
         if self.flaw:
             raise UncapturedError(self.flaw.replace("the reference", "it"))
@@ -116,6 +126,14 @@ class Recording(Tracer):
         if not name and self.trial.run.leaves_torch:
             raise UncapturedError("it computes outside torch's ops")
         return data.add(name or "constant", tensor, is_activation=name in (*inputs, "upstream"))
+
+
+def _runs(program: Program, data: Data) -> bool:
+    try:
+        program.run(data.tensors)
+    except RuntimeError:
+        return False
+    return True
 
 
 def _users_line() -> str:

@@ -16,10 +16,10 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor
 
+from lab.engine.budget.reference import Reference, widen
+from lab.engine.budget.residual import difference, rms, special_mismatches
 from lab.progress import Progress
 from lab.reproducers.tolerance import Tolerance
-from lab.verdict.reference import Reference, widen
-from lab.verdict.residual import difference, rms, special_mismatches
 
 _SHORTEST_LAST_AXIS = 4
 _SHORTEST_SUM = 8

@@ -14,22 +14,22 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor
 
+from lab.engine.budget.reference import Reference
 from lab.errors import LabError
-from lab.graphs.budgets import GraphReference, Piece
-from lab.graphs.culprit import Culprit
-from lab.graphs.graph import Array, Graph
-from lab.graphs.inputs import Feeds
-from lab.graphs.interpreter import Interpreter, carried
-from lab.graphs.loading import read_graph
-from lab.graphs.openvino import OpenVino
-from lab.graphs.runs import attempt
-from lab.graphs.runtimes import OnnxRuntime, Runtime
-from lab.graphs.session import CPU
+from lab.frontends.onnx.budgets import GraphReference, Piece
+from lab.frontends.onnx.culprit import Culprit
+from lab.frontends.onnx.interpreting.interpreter import Interpreter, carried
+from lab.frontends.onnx.interpreting.runs import attempt
+from lab.frontends.onnx.loading.graph import Array, Graph
+from lab.frontends.onnx.loading.inputs import Feeds
+from lab.frontends.onnx.loading.reading import read_graph
+from lab.frontends.onnx.runtimes.base import OnnxRuntime, Runtime
+from lab.frontends.onnx.runtimes.openvino import OpenVino
+from lab.frontends.onnx.runtimes.session import CPU
 from lab.progress import Progress
 from lab.reproducers.folder import Draft, UncapturedError, script
 from lab.reproducers.half_subgraph import in_float32
 from lab.reproducers.shrinking import Case, Cut, cut_from, smallest, widened
-from lab.verdict.reference import Reference
 
 _MOST_AXES = 8  # so that a short vector of int64 is taken for a shape
 _LISTED_BYTES = 100_000  # that the reference's model may add, or else as much as the culprit's
@@ -97,9 +97,9 @@ class Subgraph(Case):
             self.reference,
             self.culprit.arithmetic,
             self.seed,
-            rival=self.candidate if is_other and self.candidate.is_quantised else None,
+            candidate=self.candidate if is_other and self.candidate.is_quantised else None,
             faces_float=is_other and not self.candidate.is_quantised,
-            rival_unit=coding.scale if coding else 1.0,
+            candidate_unit=coding.scale if coding else 1.0,
         )
 
     def cuts_both_sides(self, cut: Cut) -> bool:

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lab.engine.budget.reference import Reference
+from lab.engine.budget.residual import difference, rms, special_mismatches
+from lab.engine.thresholds import THRESHOLDS as T
 from lab.reproducers.standalone import excesses
-from lab.verdict.reference import Reference
-from lab.verdict.residual import difference, rms, special_mismatches
-from lab.verdict.thresholds import THRESHOLDS as T
 
 _ROOM = 2.0  # budgets that mended code may use, where the fault is far enough beyond them
 

@@ -17,7 +17,7 @@ import torch
 
 from lab.arithmetic.internals import is_compiled, uncompiled
 from lab.errors import first_line
-from lab.models.foreign import Foreign, Jax
+from lab.frontends.pytorch.foreign import Foreign, Jax
 from lab.reproducers.adapters import with_jax, with_numpy
 from lab.reproducers.definitions import definition_of, innermost
 from lab.reproducers.folder import UncapturedError
@@ -27,9 +27,15 @@ _UNPICKLE = """def _unpickled(name):
     with _Path(__file__).with_name(name).open("rb") as file:
         return type("Reader", (_pickle.Unpickler,), {"persistent_load": globals().get})(file).load()
 """
-_LOAD = """def _loaded(name, path):
+_FIND = """# Where your code lies, seen from here. If it has moved, set PYTHONPATH.
+_FOLDERS = {folders!r}
+_FOLDERS = [str(_Path(__file__).resolve().parent / _Path(name).expanduser()) for name in _FOLDERS]
+_sys.path = [*_FOLDERS, *_sys.path, "."]
+"""
+_LOAD = """def _loaded(name, folder, file):
     if name not in _sys.modules:
-        spec = _importlib.spec_from_file_location(name, path)
+        paths = [_Path(each, file) for each in (folder, *_sys.path)]
+        spec = _importlib.spec_from_file_location(name, next(filter(_Path.exists, paths), file))
         _sys.modules[name] = _importlib.module_from_spec(spec)
         spec.loader.exec_module(_sys.modules[name])
     return _sys.modules[name]
@@ -62,7 +68,7 @@ class UserCode:
 
     def __init__(self, values: Mapping[str, Any], *, copies: bool) -> None:
         self.copies = copies
-        self.imported: dict[str, None] = {}  # the user's files
+        self.imported: dict[str, None] = {}  # the names of the user's files
         self.copied: list[str] = []
         self._pickles: dict[str, bytes] = {}
         self._roots: dict[str, None] = {}
@@ -75,12 +81,17 @@ class UserCode:
     def files(self) -> dict[str, bytes]:
         body = "\n".join(self._statements)
         head = ['"""The code that reproduce.py runs."""\n', "import math"]
-        if "_unpickled(" in body:
-            head += ["import pickle as _pickle", "from pathlib import Path as _Path"]
-        head += ["import importlib.util as _importlib"] * ("_loaded(" in body)
-        head += ["import sys as _sys"] * bool(self._roots) + ["\nimport torch\n"]
-        head += [f"_sys.path[:0] = {list(self._roots)!r}\n"] * bool(self._roots)
-        head += [_UNPICKLE] * ("_unpickled(" in body) + [_LOAD] * ("_loaded(" in body)
+        parts = {  # each with whether the body needs it
+            "import importlib.util as _importlib": "_loaded(" in body,
+            "import pickle as _pickle": self._pickles,
+            "import sys as _sys": self._roots,
+            "from pathlib import Path as _Path": self._pickles or self._roots,
+            "\nimport torch\n": True,
+            _FIND.format(folders=list(self._roots)): self._roots,
+            _UNPICKLE: self._pickles,
+            _LOAD: "_loaded(" in body,
+        }
+        head += [part for part, is_needed in parts.items() if is_needed]
         return {"culprit.py": "\n".join([*head, body, ""]).encode(), **self._pickles}
 
     def _bind(self, name: str, value: Any) -> str:
@@ -136,16 +147,18 @@ class UserCode:
         if (own := next((n for n, each in vars(home).items() if each is value), None)) is None:
             return ""
         if _root(home) is None and not _is_installed(home):  # it was loaded by its path
-            file = str(home.__file__)
-            self.imported[file] = self._roots[str(Path(file).parent)] = None
-            return f"{name} = _loaded({home.__name__!r}, {file!r}).{own}"
+            file = Path(str(home.__file__)).absolute()
+            self.imported[file.name] = self._roots[str(file.parent)] = None
+            folder = f"_FOLDERS[{list(self._roots).index(str(file.parent))}]"
+            return f"{name} = _loaded({home.__name__!r}, {folder}, {file.name!r}).{own}"
         return f"from {self._importable(home)} import {own}" + f" as {name}" * (own != name)
 
     def _importable(self, module: ModuleType) -> str:
         if _is_lab(module):
             raise UncapturedError("it computes through the lab itself, as an emulation does")
         if not _is_installed(module):
-            self.imported[str(module.__file__)] = self._roots[_root(module) or "."] = None
+            self.imported[Path(str(module.__file__)).name] = None
+            self._roots[_root(module) or str(Path.cwd())] = None
         return module.__name__
 
     def _copy(self, name: str, value: Any) -> str:

@@ -18,6 +18,7 @@ from lab.formats import (
     get_any_format,
     get_format,
 )
+from lab.formats.grouped import WeightSpec
 from lab.requests.base import Settings, setting
 
 Evidence = Literal["hardware", "library", "model", "documented", "user"]
@@ -119,6 +120,11 @@ class Arithmetic(Settings):
     def within(self, scopes: Iterable[str]) -> Arithmetic:
         """What these submodules use. Only a `Precision` tells them apart."""
         return self
+
+    def weight_spec(self, name: str) -> WeightSpec | None:
+        """The narrow format that the matrix of this name is held to, if there is one."""
+        is_narrow = self.scales_operands and self.operands != "int16"
+        return WeightSpec.of(self.operands) if is_narrow else None
 
     @property
     def storage_format(self) -> Format:

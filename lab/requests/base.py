@@ -15,15 +15,26 @@ if TYPE_CHECKING:
 else:
     ModelMetaclass = type(BaseModel)
 
+_OPENING = {
+    "model": "load the model {}, and download it if it is not on this machine",
+    "code": "run the Python in {}",
+}
+_PRETRAINED = {"resnet18": "download ResNet-18 (47 MB), if it is not on this machine"}
+
 
 def setting(default: Any, title: str, help: str, *, group: str = "", **limits: Any) -> Any:
     """A field with a name and a line of help. On a page, each `group` folds away.
 
-    `limits` are pydantic's, such as `ge=1`. Two more guide the form: `options`, the names to offer
-    for a free text or a tuple of them, and `suffixes`, which makes the field a file. A page fills
-    a file field only from an upload, never from its address.
+    `limits` are pydantic's, such as `ge=1`. These guide the form:
+
+    - `options`: the names to offer for a free text, or for a tuple of them.
+    - `suffixes` makes the field a file. A page fills it only from an upload, never from an address.
+    - `data_of`: the file holds the weights of that field's model, and a page takes both in one box.
+    - `opens`: the text names a `"model"` on the hub or in the app's folder, or `"code"` in that
+      folder. A page offers those that it finds, and opens one only after a click.
     """
     extra: dict[str, Any] = {"group": group}
+    extra.update((key, limits.pop(key)) for key in ("data_of", "opens") if key in limits)
     extra.update((key, list(limits.pop(key))) for key in ("options", "suffixes") if key in limits)
     return Field(default, title=title, description=help, json_schema_extra=extra, **limits)
 
@@ -102,10 +113,29 @@ class Request(Settings):
     @classmethod
     def file_fields(cls) -> list[str]:
         """The fields that hold a path."""
-        hints = {name: field.json_schema_extra for name, field in cls.model_fields.items()}
-        return [
-            name for name, hint in hints.items() if isinstance(hint, dict) and "suffixes" in hint
-        ]
+        return [name for name in cls.model_fields if cls.hint(name, "suffixes")]
+
+    @classmethod
+    def hint(cls, field: str, name: str) -> Any:
+        """What `setting` was told about a field's form, or None."""
+        hints = cls.model_fields[field].json_schema_extra
+        return hints.get(name) if isinstance(hints, dict) else None
+
+    @classmethod
+    def effects_of(cls, settings: Iterable[tuple[str, Any]]) -> frozenset[str]:
+        """The `effects` of these values of its fields."""
+        found = set()
+        for field, value in settings:
+            if value and field in cls.model_fields and (opens := cls.hint(field, "opens")):
+                found.add(_OPENING[opens].format(value))
+            elif isinstance(value, str) and value in _PRETRAINED:
+                found.add(_PRETRAINED[value])
+        return frozenset(found)
+
+    @property
+    def effects(self) -> frozenset[str]:
+        """What it does besides computing, such as a download. A page asks before it does so."""
+        return self.effects_of(self)
 
     def applies(self, field: str) -> bool:
         """Whether a field has any effect, given the others. A page hides one that has none."""
@@ -119,7 +149,8 @@ class Request(Settings):
     @property
     def is_self_contained(self) -> bool:
         """Whether its settings and file fields are all it reads, so that a result can be reused."""
-        return not self.runs_code
+        opened = (value for field, value in self if self.hint(field, "opens"))
+        return not (self.runs_code or any(opened))
 
 
 class Preset(Settings):

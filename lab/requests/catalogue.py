@@ -10,6 +10,7 @@ import numpy as np
 
 from lab.errors import LabError
 from lab.formats import BLOCK_FORMATS, format_of, get_format
+from lab.formats.grouped import WeightSpec, weights_only
 from lab.requests.arithmetic import Arithmetic, Evidence, MatrixUnit
 from lab.requests.devices import DEVICES, UNITS
 
@@ -66,10 +67,12 @@ def _devices() -> Iterator[Entry]:
             for operands in row.inputs:
                 for accumulator, floor in row.floors.items():
                     half, recorded = accumulator == "fp16", accumulator in row.recorded
+                    endings = ("-acc16" if half else "") + ("-warp" if row.warp else "")
+                    caveat = row.caveat if recorded else ""
                     yield _entry(
-                        f"{device}-{operands}{'-acc16' * half}{'-warp' * row.warp}",
+                        f"{device}-{operands}{endings}",
                         "hardware" if recorded else "model",
-                        f"NVIDIA {title}'s matrix unit. {row.caveat * recorded}".rstrip(),
+                        f"NVIDIA {title}'s matrix unit. {caveat}".rstrip(),
                         storage={"fp16": "fp16", "tf32": "fp32"}.get(operands, "bf16"),
                         operands=operands,
                         # The unit ignores the low 13 bits of a 32-bit word.
@@ -114,6 +117,20 @@ def get_arithmetic(given: "str | Mapping[str, Any] | Arithmetic | DType") -> Ari
     raise LabError(f"{given!r:.80} is no known arithmetic. {_hint(given.lower())}")
 
 
+def split_weights(given: Any) -> tuple[Arithmetic, WeightSpec | None]:
+    """An arithmetic, and the format of a model's weights if the name has one.
+
+    `int4` is four-bit weights multiplied in fp32, and `bf16+int4` the same multiplied in bf16.
+    """
+    if isinstance(given, str):
+        rest, plus, last = given.strip().lower().rpartition("+")
+        if plus:
+            return get_arithmetic(rest), weights_only(last) or WeightSpec.of(last)
+        if weights := weights_only(last):
+            return get_arithmetic("fp32"), weights
+    return get_arithmetic(given), None
+
+
 def entry_of(arithmetic: Arithmetic) -> Entry:
     """What is known about an arithmetic. A name alone earns no grade."""
     entry = _look_up(arithmetic.name)
@@ -151,6 +168,8 @@ def _look_up(name: str) -> Entry | None:
 
 
 def _hint(name: str) -> str:
+    if "+" in name or weights_only(name):
+        return "It names a format of weights, which check, check_weights, emulate and plan take."
     device = name.partition("-")[0]
     if device in DEVICES:
         offered = (known for known in ARITHMETICS if known.startswith(f"{device}-"))

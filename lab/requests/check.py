@@ -1,14 +1,15 @@
 """The request that checks the code in a Python file."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import field_validator
+from pydantic import field_validator, model_validator
 
 from lab.requests.arithmetic import Arithmetic
 from lab.requests.base import Request, setting
-from lab.requests.catalogue import ARITHMETICS, get_arithmetic
+from lab.requests.catalogue import ARITHMETICS, split_weights
+from lab.requests.diff import SUFFIXES
 
-_MORE = "More settings"
+_MORE, _MODEL = "More settings", "A model as the reference"
 
 
 class Check(Request):
@@ -28,6 +29,26 @@ class Check(Request):
     )
     solution: str | None = setting(
         None, "Solution", "For a KernelBench problem: the file with ModelNew.", suffixes=(".py",)
+    )
+    reference: str | None = setting(
+        None,
+        "Reference",
+        "A transformers model's folder or name on Hugging Face, in place of the file's reference.",
+        group=_MODEL,
+        opens="model",
+    )
+    dumps: str | None = setting(
+        None,
+        "Activations",
+        "What an engine computed for that model, in place of a check file.",
+        group=_MODEL,
+        suffixes=SUFFIXES,
+    )
+    prompt: str | None = setting(
+        None, "Prompt", "That model's input, in place of the file's.", group=_MODEL, min_length=1
+    )
+    token_ids: tuple[int, ...] | None = setting(
+        None, "Token ids", "In place of a prompt. Such as 1,450,4996.", group=_MODEL, min_length=1
     )
     dtype: Literal["fp64", "fp32", "fp16", "bf16"] | None = setting(
         None, "Dtype", "Cast the inputs and the candidate's weights to this."
@@ -50,6 +71,9 @@ class Check(Request):
     gradients: bool | None = setting(
         None, "Gradients", "Whether to judge them. By default, as the file says.", group=_MORE
     )
+    ignore: tuple[str, ...] = setting(
+        (), "Ignore", "Patterns for what need not be judged, such as grad(*.bias).", group=_MORE
+    )
     device: str | None = setting(
         None, "Device", "Move the inputs and the candidate there, such as to cuda.", group=_MORE
     )
@@ -71,4 +95,24 @@ class Check(Request):
     @field_validator("arithmetic")
     @classmethod
     def _is_known(cls, arithmetic: str | Arithmetic | None) -> str | Arithmetic | None:
-        return get_arithmetic(arithmetic).name if isinstance(arithmetic, str) else arithmetic
+        if not isinstance(arithmetic, str):
+            return arithmetic
+        known, weights = split_weights(arithmetic)
+        return arithmetic if weights else known.name
+
+    @model_validator(mode="after")
+    def _fits_its_model(self) -> Self:
+        has_tokens = self.prompt or self.token_ids
+        if (self.dumps or has_tokens) and not self.reference:
+            raise ValueError("reference: name the model that dumps, a prompt or token ids are for.")
+        if self.prompt and self.token_ids:
+            raise ValueError("prompt: give a prompt or token_ids, and not both.")
+        if self.dumps and not has_tokens:
+            raise ValueError("dumps: give the prompt or the token_ids that the engine had.")
+        for name in ("file", "solution", "dtype", "device", "probe", "scale_to"):
+            if self.dumps and getattr(self, name):
+                raise ValueError(f"{name}: that is for code, and these are dumps. Leave it out.")
+        for name in ("solution", "scale_to"):
+            if self.reference and getattr(self, name):
+                raise ValueError(f"{name}: that needs the file's own reference. Leave one out.")
+        return self

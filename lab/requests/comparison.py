@@ -91,6 +91,12 @@ class Comparison(Request):
         "What the file's tensors are, where their names do not say: npu_out=y, step=unused.",
         group="Data",
     )
+    ignore: Annotated[tuple[str, ...], OneOrMore] = setting(
+        (),
+        "Do without",
+        "Results that your file need not hold, by name or pattern: grad(w), new(*).",
+        group="Data",
+    )
     file_arithmetic: str | None = setting(
         None,
         "Arithmetic of your results",
@@ -201,8 +207,7 @@ class Comparison(Request):
     def applies(self, field: str) -> bool:
         conditions = {
             "inputs": self.file is None,
-            "roles": self.file is not None,
-            "file_arithmetic": self.file is not None,
+            **dict.fromkeys(("roles", "ignore", "file_arithmetic"), self.file is not None),
             "scale": self.generated,
             "tolerance_against": self.rtol is not None or self.atol is not None,
             "learning_rate": self.steps > 0,

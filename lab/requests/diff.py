@@ -11,8 +11,18 @@ from lab.requests.base import Preset, Request, setting
 from lab.requests.catalogue import ARITHMETICS, get_arithmetic
 
 _BINARY = (".npy", ".npz", ".safetensors", ".pt", ".pth", ".ckpt", ".tar", ".pb", ".bin", ".raw")
-SUFFIXES = (*_BINARY, ".csv", ".tsv", ".txt", "/")  # the last stands for a folder
+SUFFIXES = (
+    *_BINARY,
+    ".gguf",
+    ".csv",
+    ".tsv",
+    ".txt",
+    ".json",
+    ".jsonl",
+    "/",
+)  # the last stands for a folder
 DTYPES = ("fp32", "fp16", "bf16", "fp64", "e4m3", "e5m2", "int8", "uint8", "int32", "int64")
+_NAMES = "What to compare"
 _RAW = "Raw and text files"
 
 Example = Literal["padding", "correct", "layout", "hidden_bf16", "overflow"]
@@ -79,6 +89,19 @@ class Diff(Request):
     )
     same_names: bool = setting(
         False, "Require the same names", "A name on one side only is a mismatch.", group="Verdict"
+    )
+
+    ignore: tuple[str, ...] = setting(
+        (),
+        "Ignore",
+        "Names or patterns to leave out, with commas between them: optimizer.*, epoch",
+        group=_NAMES,
+    )
+    actual_subtree: str | None = setting(
+        None, "Subtree of the actual", "Only what is under this name, such as model.", group=_NAMES
+    )
+    expected_subtree: str | None = setting(
+        None, "Subtree of the expected", "The same, such as state_dict.", group=_NAMES
     )
 
     dtype: str | None = setting(

@@ -23,7 +23,7 @@ Fault = Literal[
 ]
 
 _FILES, _EXPORT, _DATA = "Your model", "Export options", "Data"
-_DATA_SUFFIXES = (".data", ".onnx_data", ".bin", ".pb", ".weights")
+DATA_SUFFIXES = (".data", ".onnx_data", ".bin", ".pb", ".weights")
 _OF_BUILT_IN = {
     "net",
     "data",
@@ -120,7 +120,8 @@ class Export(Request):
         "Its weights",
         "The .onnx.data file that the exporter wrote beside the model, if it wrote one.",
         group=_FILES,
-        suffixes=_DATA_SUFFIXES,
+        suffixes=DATA_SUFFIXES,
+        data_of="model",
     )
     reference: str | None = setting(
         None,
@@ -135,7 +136,8 @@ class Export(Request):
         "The reference's weights",
         "Its .onnx.data file, if it has one.",
         group=_FILES,
-        suffixes=_DATA_SUFFIXES,
+        suffixes=DATA_SUFFIXES,
+        data_of="reference",
     )
     inputs: str | None = setting(
         None,

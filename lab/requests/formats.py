@@ -1,5 +1,6 @@
 """The request that looks at formats and accumulators by themselves."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -12,6 +13,7 @@ from lab.requests.catalogue import ARITHMETICS, get_arithmetic
 from lab.requests.comparison import TENSOR_SUFFIXES, OneOrMore
 from lab.requests.diff import DTYPES, SUFFIXES, Shape
 
+SCALE_POWER = 256  # of two, in the largest scale
 _SUMS, _IDENTIFY = "Long sums", "Identify an arithmetic"
 
 
@@ -67,7 +69,11 @@ class Formats(Request):
         min_length=1,
     )
     scale: float = setting(
-        1.0, "Scale", "Multiplies the tensor first, as a loss scale does.", ge=1e-30, le=1e30
+        1.0,
+        "Scale",
+        "Multiplies the tensor first, as a loss scale does. It may be a power such as 2^27.",
+        ge=2.0**-SCALE_POWER,
+        le=2.0**SCALE_POWER,
     )
     number: float = setting(0.1, "A number", "Its neighbours and bits are shown in each format.")
 
@@ -97,6 +103,12 @@ class Formats(Request):
         group=_IDENTIFY,
         options=ARITHMETICS,
     )
+
+    @field_validator("scale", mode="before")
+    @classmethod
+    def _reads_a_power(cls, given: Any) -> Any:
+        power = re.fullmatch(r"\s*2\s*(?:\^|\*\*)\s*(-?\d{1,3})\s*", str(given))
+        return 2.0 ** int(power[1]) if power else given
 
     @field_validator("formats")
     @classmethod

@@ -49,6 +49,17 @@ class Policy(Settings):
         2000, "Growth interval", "Good steps after which a dynamic scale doubles.", ge=1
     )
 
+    clip_norm: float | None = setting(
+        None,
+        "Clip norm",
+        "Scale the gradients down to this norm, as clip_grad_norm_ does. The reference does too.",
+        gt=0,
+        le=1e30,
+    )
+    clip_scaled: bool = setting(
+        False, "Clip before unscaling", "Plant a mistake: clip with the loss scale still in."
+    )
+
     @field_validator("weights", "state")
     @classmethod
     def _is_format(cls, name: str | None) -> str | None:
@@ -102,7 +113,7 @@ class Descent(Settings):
         return varied
 
 
-class Entry(NamedTuple):
+class CandidateText(NamedTuple):
     """A candidate as a text describes it."""
 
     label: str
@@ -118,18 +129,19 @@ _SWITCHES: dict[str, tuple[str, Any]] = {
     "no-master": ("master_weights", False),
     "stochastic": ("stochastic_updates", True),
     "dynamic": ("dynamic_scale", True),
+    "clip-scaled": ("clip_scaled", True),
     "nesterov": ("nesterov", True),
     **{name: ("convention", name) for name in ("pytorch", "paddle", "mindspore")},
     **{name: ("variant", name) for name in ("folded", "fused")},
 }
-_SHORT = {"scale": "loss_scale", "lr": "learning_rate", "eps": "epsilon"}
+_SHORT = {"scale": "loss_scale", "lr": "learning_rate", "eps": "epsilon", "clip": "clip_norm"}
 _LAYERS = ("variant", "mistake")
 
 
-def read_candidate(candidate: str | Arithmetic, policy: Policy) -> Entry:
+def read_candidate(candidate: str | Arithmetic, policy: Policy) -> CandidateText:
     """Read a text such as "fp16+no-master+scale=1024": what runs it, then changes to the rest."""
     if isinstance(candidate, Arithmetic):
-        return Entry(candidate.name, candidate, False, policy, {}, {})
+        return CandidateText(candidate.name, candidate, False, policy, {}, {})
     # The sign in 1e+3 separates nothing.
     runner, *words = (word.strip() for word in re.split(r"\+(?!\d)", candidate))
     try:
@@ -142,7 +154,7 @@ def read_candidate(candidate: str | Arithmetic, policy: Policy) -> Entry:
     descent = Descent(**{k: v for k, v in changes.items() if k in Descent.model_fields})
     layers = {k: v for k, v in changes.items() if k in _LAYERS}
     changed = descent.model_dump(exclude_unset=True)
-    return Entry(candidate, arithmetic, runner in NATIVE, policy, changed, layers)
+    return CandidateText(candidate, arithmetic, runner in NATIVE, policy, changed, layers)
 
 
 def _read_change(word: str) -> tuple[str, Any]:

@@ -10,7 +10,7 @@ from pydantic_core import to_jsonable_python
 from lab.errors import LabError
 from lab.requests.arithmetic import Arithmetic
 from lab.requests.base import Preset, Request, Settings, setting, suggestion
-from lab.requests.catalogue import ARITHMETICS
+from lab.requests.catalogue import ARITHMETICS, get_arithmetic
 from lab.requests.comparison import NATIVE_RUNNERS, OneOrMore
 
 NULL = "null"  # on an axis it stands for None, for which TOML has no word
@@ -104,7 +104,7 @@ class Sweep(Request):
     def _fits_base(self) -> Self:
         request = Request.from_dict(self.base)
         known = list(_paths(type(request), ""))
-        varied = [path for axis in self.axes for path in _tied(axis)]
+        varied = [path for axis in self.axes for path in tied(axis)]
         for path in varied:
             if path not in known:
                 offer = suggestion(path, known)
@@ -143,12 +143,16 @@ class Sweep(Request):
         place = self.place(number)
         fields: dict[str, Any] = dict(self.base)
         for (axis, values), position in zip(self.axes.items(), place.point, strict=True):
-            for path in _tied(axis):
+            for path in tied(axis):
                 value = values[position]
                 fields = with_setting(fields, path, None if value == NULL else value)
         if self.arithmetics:
             chosen, field = self.arithmetics[place.arithmetic], self.dimensions["arithmetics"]
             fields[field] = [chosen] if field == "candidates" else chosen
+            if "formats" in self.base_type.model_fields and "formats" not in self.axes:
+                # There the formats decide the verdict, and a candidate only measures sums.
+                arithmetic = get_arithmetic(chosen)
+                fields["formats"] = [(arithmetic.operand_format or arithmetic.storage_format).name]
         if self.seeds:
             fields["seed"] = self.seeds[place.seed]
         return Request.from_dict(fields)
@@ -161,7 +165,7 @@ class Sweep(Request):
             return change(value) if is_path else value
 
         base = {name: changed([name], value) for name, value in self.base.items()}
-        axes = {a: tuple(changed(_tied(a), v) for v in values) for a, values in self.axes.items()}
+        axes = {a: tuple(changed(tied(a), v) for v in values) for a, values in self.axes.items()}
         return self.model_copy(update={"base": base, "axes": axes})
 
     @property
@@ -174,6 +178,17 @@ class Sweep(Request):
         return Request.from_dict(self.base).runs_code
 
     @property
+    def effects(self) -> frozenset[str]:
+        varied = [
+            (path, value)
+            for axis, values in self.axes.items()
+            for path in tied(axis)
+            for value in values
+            if value != NULL
+        ]
+        return Request.from_dict(self.base).effects | self.base_type.effects_of(varied)
+
+    @property
     def dimensions(self) -> dict[str, str]:
         """The settings of the base that `arithmetics` and `seeds` fill."""
         several = "candidates" in self.base_type.model_fields
@@ -183,7 +198,8 @@ class Sweep(Request):
         return field not in self.dimensions or self.dimensions[field] in self.base_type.model_fields
 
 
-def _tied(axis: str) -> list[str]:
+def tied(axis: str) -> list[str]:
+    """The settings that move together along an axis."""
     return [path.strip() for path in axis.split(",")]
 
 

@@ -79,9 +79,15 @@ class YourModel(Request):
         "A text model's name on Hugging Face, or its folder. If not set, a built-in port of a "
         "small transformer with random weights.",
         options=HUB_MODELS,
+        opens="model",
     )
     bug: Bug = setting("rotary_layout", "Bug", "The mistake in one block of the built-in port.")
-    prompt: str = setting(_PROMPT, "Prompt", "A few dozen tokens are enough.", max_length=20_000)
+    prompt: str = setting(
+        _PROMPT,
+        "Prompt",
+        "Sliding windows and rotary scaling show only in a long one.",
+        max_length=20_000,
+    )
     arithmetics: tuple[str | Arithmetic, ...] = setting(
         ("bf16",),
         "Arithmetics",
@@ -127,9 +133,14 @@ class YourModel(Request):
         "A Python file that defines a candidate, a reference and inputs. In the app, it lies in "
         "the folder of `numerics-lab app --folder`.",
         group=_FILE,
+        opens="code",
     )
     solution: str | None = setting(
-        None, "Solution", "For a KernelBench problem: the file with ModelNew.", group=_FILE
+        None,
+        "Solution",
+        "For a KernelBench problem: the file with ModelNew.",
+        group=_FILE,
+        opens="code",
     )
     dtype: Literal["fp32", "fp16", "bf16"] | None = setting(
         None, "Dtype", "Cast the inputs and the candidate's weights to this.", group=_FILE
@@ -169,10 +180,6 @@ class YourModel(Request):
         ways = (self.attentions, self.decodings) if self.model else (("eager",), ("whole",))
         each = product(map(get_arithmetic, self.arithmetics), *map(dict.fromkeys, ways))
         return [Variant(*variant) for variant in each]
-
-    @property
-    def is_self_contained(self) -> bool:
-        return not (self.model or self.file)
 
     def applies(self, field: str) -> bool:
         if field in ("solution", "dtype", "probe"):

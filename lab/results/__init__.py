@@ -1,7 +1,19 @@
 """Results: plain, immutable data that imports neither torch nor a plotting library."""
 
-from lab.results.exhibits import Curves, Exhibit, Grid, Mark, Network, Node, Series, Table
-from lab.results.outcome import Cause, Outcome
+from lab.results.exhibits import (
+    ColouredText,
+    Curves,
+    Exhibit,
+    Grid,
+    Mark,
+    Network,
+    Node,
+    Passage,
+    Series,
+    Table,
+)
+from lab.results.ledger import Entry
+from lab.results.outcome import Cause, Outcome, SourceLine
 from lab.results.result import Result
 from lab.results.tensors import (
     BudgetUse,
@@ -21,8 +33,10 @@ from lab.results.tensors import (
 __all__ = [
     "BudgetUse",
     "Cause",
+    "ColouredText",
     "Curves",
     "Element",
+    "Entry",
     "ErrorMap",
     "Exhibit",
     "Grid",
@@ -32,9 +46,11 @@ __all__ = [
     "Network",
     "Node",
     "Outcome",
+    "Passage",
     "Result",
     "Role",
     "Series",
+    "SourceLine",
     "Table",
     "TensorDiff",
     "Tolerance",

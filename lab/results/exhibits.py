@@ -68,7 +68,8 @@ class Grid(_Exhibit):
     x_label: str
     y_label: str
     value_label: str
-    scale: Scale | Literal["verdict"] = "linear"  # "verdict": values index `list(Verdict)`
+    # "verdict": values index `list(Verdict)`. "budget": they are shares of a limit.
+    scale: Scale | Literal["verdict", "budget"] = "linear"
     columns: tuple[str | int | float, ...]
     rows: tuple[str, ...]
     panels: dict[str, Array]  # by title; each is (rows, columns), with NaN for no value
@@ -95,4 +96,20 @@ class Network(_Exhibit):
     edges: tuple[tuple[int, int], ...]  # positions in `nodes`
 
 
-Exhibit = Annotated[Table | Curves | Grid | Network, Field(discriminator="type")]
+class Passage(Record):
+    """Tokens in their order."""
+
+    label: str = ""
+    tokens: tuple[str, ...]
+    shares: Array  # each token's error over its budget; NaN where it was not judged
+    hover: tuple[str, ...] = ()  # a text for each token
+
+
+class ColouredText(_Exhibit):
+    """Text in which each token has the colour of its share of its budget."""
+
+    type: Literal["text"] = "text"
+    passages: tuple[Passage, ...]
+
+
+Exhibit = Annotated[Table | Curves | Grid | Network | ColouredText, Field(discriminator="type")]

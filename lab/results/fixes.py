@@ -6,14 +6,14 @@ _CONVENTION = "Convert the setting to this framework's convention."
 
 FIXES = {
     # Range and precision.
-    "overflow": "Keep that step in fp32, or scale its inputs down.",
+    "overflow": "Keep that step in a wider format, or scale its inputs down.",
     "underflow": "Scale those values up, or keep them in a format with more range.",
     "undefined": "Guard that op against the inputs on which it has no value.",
     "nan": "Find the first op that makes one; a 0/0 or an inf - inf is the usual source.",
     "saturation": "Widen the range or the accumulator that clips.",
     "coarser_arithmetic": "Remove the narrower cast, or declare the arithmetic that it implies.",
     "unstable": "Keep that op in a wider format, or use a stable form of it.",
-    "dtype_dependent": "Look for a step that cancels or a branch on the dtype; keep it in fp32.",
+    "dtype_dependent": "Look for a branch on the dtype, or a step that cancels, and widen it.",
     # Gradients.
     "missing_gradient": "Remove the detach or no_grad on its path, or return it from backward.",
     "backward": "Compare the backward pass with torch.autograd.gradcheck.",
@@ -25,8 +25,9 @@ FIXES = {
     "constant_offset": "Look for a bias or a zero point that only one side has.",
     "toward_zero": "See whether a conversion truncates where it should round.",
     **dict.fromkeys(("shift", "reversal", "transposition"), "Compare the two sides' indexing."),
+    "first_token": "Look for what begins there: a window, a chunk, a cache or a packed sequence.",
     "shape": "Bring both tensors to one shape.",
-    "unknown": "Narrow it down: check a smaller part, or the same code in fp32.",
+    "unknown": "Narrow it down: check a smaller part.",
     # ONNX.
     "attribute": "Set it as the reference has it, and export again.",
     "weight": "Export or convert that tensor again from the reference's.",

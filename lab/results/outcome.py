@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import Field
 
 from lab.results.fixes import fix_for
+from lab.results.ledger import Entry
 from lab.results.record import Record
 from lab.results.tensors import BudgetUse, TensorDiff, Tolerance, Verdict
 
@@ -24,6 +25,17 @@ class Cause(Record):
         return self.text
 
 
+class SourceLine(Record):
+    """A line of the user's code."""
+
+    file: str  # from the working folder or the installed packages, and never absolute
+    line: int
+    text: str  # empty where Python has no source, as at its prompt
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
 class Outcome(Record):
     """One candidate beside the reference."""
 
@@ -37,7 +49,9 @@ class Outcome(Record):
     tensors: tuple[TensorDiff, ...] = ()
     causes: tuple[Cause, ...] = ()  # likeliest first
     culprit: str | None = None
+    source: SourceLine | None = None  # where torch code first departs from the reference
     notes: tuple[str, ...] = ()  # sentences on what was not judged or not modelled
+    ledger: tuple[Entry, ...] = ()  # all that had to be judged, and what became of it
     seconds: float | None = None  # native candidates only
     # By heading, the numbers behind a verdict that its tensors do not decide, as in training.
     figures: dict[str, int | float | None] = Field(default_factory=dict)
@@ -83,6 +97,9 @@ def overall_answer(outcomes: Sequence[Outcome]) -> str:
         body = f"in {first.label}{others}, {first.reason}"
     if first.culprit:
         body += f"; it enters at {first.culprit}"
+        body += f" ({first.source})" if first.source else ""
+    elif first.source:
+        body += f"; it enters at {first.source}"
     if first.causes and verdict is not Verdict.ROUNDING:
         body += f"; {first.causes[0]}"
     if absent := len(outcomes) - len(counted):

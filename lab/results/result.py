@@ -11,8 +11,9 @@ from pydantic import Field, PrivateAttr
 from lab.errors import LabError
 from lab.results.environment import environment
 from lab.results.exhibits import Exhibit
+from lab.results.ledger import Entry
 from lab.results.origin import Origin
-from lab.results.outcome import Cause, Outcome, overall_answer, overall_verdict
+from lab.results.outcome import Cause, Outcome, SourceLine, overall_answer, overall_verdict
 from lab.results.record import Record
 from lab.results.tensors import Measure, Tolerance, Verdict
 
@@ -53,13 +54,13 @@ class Result(Record):
             **fields,
         )
 
-    def with_origin(self, door: str, /, **given: Any) -> Result:
+    def with_origin(self, entry_point: str, /, **given: Any) -> Result:
         """A mismatch that holds on to what was run, for `write_reproducer`. No other needs to."""
         if self.verdict is not Verdict.MISMATCH:
             return self
-        twin = self.model_copy()
-        twin._origin = Origin(door, given)
-        return twin
+        copy = self.model_copy()
+        copy._origin = Origin(entry_point, given)
+        return copy
 
     @property
     def origin(self) -> Origin:
@@ -69,7 +70,8 @@ class Result(Record):
     @property
     def inputs(self) -> Any:
         """The inputs on which a `check` or a `probe` found its mismatch. Else None."""
-        return self._origin.given["inputs"].replaced({}) if self._origin.door == "check" else None
+        has_inputs = self._origin.entry_point in ("check", "dead device")
+        return self._origin.given["inputs"].replaced({}) if has_inputs else None
 
     def summary(self) -> str:
         """The answer, in one plain sentence."""
@@ -85,6 +87,16 @@ class Result(Record):
     def culprit(self) -> str | None:
         """The node or submodule at which a mismatch enters."""
         return next((outcome.culprit for outcome in self._ranked() if outcome.culprit), None)
+
+    @property
+    def source(self) -> SourceLine | None:
+        """The file and line at which a torch candidate first departs from the reference."""
+        return next((outcome.source for outcome in self._ranked() if outcome.source), None)
+
+    @property
+    def ledger(self) -> list[Entry]:
+        """What had to be judged and what became of it, for the candidate that decides."""
+        return [entry for outcome in self._ranked()[:1] for entry in outcome.ledger]
 
     @property
     def rtol(self) -> float | None:
@@ -107,8 +119,9 @@ class Result(Record):
     def to_dict(self) -> dict[str, Any]:
         """Everything but heatmaps and files, as values that strict JSON can hold."""
         from lab.results.plain import to_plain
+        from lab.results.sharing import shareable
 
-        return to_plain(self)
+        return to_plain(shareable(self))
 
     def save(self, path: Path) -> None:
         """Write one file that `lab.load` opens. An earlier file survives a failed write."""

@@ -3,10 +3,14 @@
 import io
 import json
 import math
+import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
-from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
+from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo, is_zipfile
 
 import numpy as np
 from pydantic import ValidationError
@@ -16,25 +20,50 @@ from lab.errors import LabError
 from lab.files import Hints, atomic_write, limits
 from lab.files.archives import ZIP_MAGIC, open_archive
 from lab.files.npy import read_member
-from lab.files.paths import AnyPath
+from lab.files.outputs import check_output, is_report, note_inputs
+from lab.files.paths import AnyPath, as_path
 from lab.files.reading import reading
 from lab.results.plain import spell
 from lab.results.record import Record
 from lab.results.result import Result
+from lab.results.sharing import portable_names, shareable, with_names
 
 SUFFIX = ".lab"
-VERSION = 2  # a Cause of version 1 has no fix, and is read without one
+VERSION = 3  # version 1 has no fixes in its causes, and versions 1 and 2 have no ledger
 _FORMAT = "numerics-lab run"
 _DOCUMENT = "run.json"
 
 
+@dataclass(frozen=True, slots=True)
+class _FromItsFolder:
+    """A path that was absolute. It now starts from the saved run's folder, and moves with it."""
+
+    name: str
+
+
 def save(result: Result, path: AnyPath) -> None:
-    """Write the result, wholly or not at all."""
-    atomic_write(path, to_bytes(result))
+    """Write the result, wholly or not at all, and never over an input or other data."""
+    check_output(path, result.request)
+    target = as_path(path)
+    if (
+        target.suffix != ".lab"
+        and target.is_file()
+        and target.stat().st_size
+        and not is_report(target)
+    ):
+        raise LabError(
+            f"Cannot write {path}: it holds something other than a saved run, which would be lost. "
+            "Choose a name that ends in .lab."
+        )
+    atomic_write(path, to_bytes(result, as_path(path).parent))
 
 
-def to_bytes(result: Result) -> bytes:
-    """The content of a saved run. Equal results give equal bytes."""
+def to_bytes(result: Result, folder: Path | None = None) -> bytes:
+    """The content of a saved run that will lie in `folder`. Equal results give equal bytes."""
+    names = portable_names(result.request or {}, folder)
+    places = {path: _FromItsFolder(name) if folder else name for path, name in names.items()}
+    request = result.request and with_names(result.request, places)
+    result = shareable(result, folder).model_copy(update={"request": request})
     file = io.BytesIO()
     with ZipFile(file, "w") as archive:
         header = {"format": _FORMAT, "version": VERSION, "written_by": __version__}
@@ -45,7 +74,7 @@ def to_bytes(result: Result) -> bytes:
 
 def load(path: AnyPath) -> Result:
     """The Result that `Result.save` wrote. Opening one runs nothing and reads no other file."""
-    with reading(path) as source, open_archive(source, "a saved run") as archive:
+    with reading(path) as source, _opened(source) as archive:
         document = {}
         if _DOCUMENT in archive.namelist():
             limits.TEXT_BYTES.check(archive.getinfo(_DOCUMENT).file_size, "Its document")
@@ -58,16 +87,27 @@ def load(path: AnyPath) -> Result:
                 f"{VERSION} that numerics-lab {__version__} reads. Upgrade numerics-lab."
             )
         try:
-            return Result.model_validate(_decode(document["result"], archive))
+            result = Result.model_validate(_decode(document["result"], archive, source.parent))
         except ValidationError as error:
             first = error.errors()[0]
             raise ValueError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+    note_inputs(result.request)
+    return result
 
 
 def is_saved_run(path: AnyPath) -> bool:
     """Whether a file is a saved run rather than a request, whatever it is called."""
     with reading(path) as source, source.open("rb") as file:
         return file.read(len(ZIP_MAGIC)) == ZIP_MAGIC
+
+
+def _opened(path: Path) -> AbstractContextManager[ZipFile]:
+    if not is_zipfile(path) and is_report(path):
+        raise LabError(
+            "It is a report, which holds too little to be opened again. Give the saved run, "
+            f"a {SUFFIX} file that Save as, Result.save or --save writes."
+        )
+    return open_archive(path, "a saved run")
 
 
 def _add(archive: ZipFile, name: str, data: bytes) -> str:
@@ -91,17 +131,20 @@ def _encode(value: Any, archive: ZipFile) -> Any:
             return {"$array": _add(archive, f"arrays/{len(archive.filelist)}.npy", file.getvalue())}
         case bytes():
             return {"$bytes": _add(archive, f"files/{len(archive.filelist)}", value)}
+        case _FromItsFolder(name):
+            return {"$path": name}
         case float() if not math.isfinite(value):
             return {"$float": spell(value)}
     return value
 
 
-def _decode(tree: Any, archive: ZipFile) -> Any:
+def _decode(tree: Any, archive: ZipFile, folder: Path) -> Any:
     # Cached, or a document could name one large member many times over.
     readers: dict[str, Callable[[str], Any]] = {
         "$array": cache(lambda name: read_member(archive, archive.getinfo(name), Hints())),
         "$bytes": cache(archive.read),
         "$float": float,
+        "$path": lambda name: os.path.normpath(folder.absolute() / as_path(name)),
     }
 
     def decode(value: Any) -> Any:

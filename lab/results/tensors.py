@@ -6,7 +6,7 @@ from typing import Literal
 
 from lab.results.record import Array, Record
 
-Role = Literal["output", "gradient", "state", "node"]
+Role = Literal["output", "gradient", "state", "node", "weight"]
 Measure = Literal["error", "relative", "ulps", "budgets"]
 
 

@@ -1,9 +1,9 @@
 """The band that rounding alone produces, and the step at which a run leaves it.
 
-Training is chaotic, so no bound on one step's error says how far a sound run may drift. Twins
-measure it: runs in the candidate's arithmetic that have its rounding noise and none of its faults.
-They keep the reference's module and optimiser, round updates without bias, and neither underflow
-nor overflow for want of a better loss scale.
+Training is chaotic, so no bound on one step's error says how far a sound run may drift. Control
+runs measure it. They have the candidate's arithmetic and rounding noise, and none of its faults:
+they keep the reference's module, optimiser and clipping, round updates without bias, and neither
+underflow nor overflow for want of a better loss scale.
 """
 
 from collections.abc import Sequence
@@ -28,17 +28,17 @@ Values = NDArray[np.float64]
 WINDOW = 15  # steps over which gaps are pooled, and for which a run must stay outside
 _BRIEFEST = 3  # steps outside, at the end of a run
 MARGIN = 4.0
-# In fp32 a run stays close until a ReLU flips, which is rare. Twins that start this far to either
+# In fp32 a run stays close until a ReLU flips, which is rare. Runs that start this far to either
 # side, 128 roundings, flip before it does. In 16 bits the nudge only makes them round differently.
 _NUDGE = 2.0**-17
 _LOSS_ROUNDOFF = get_format("fp32").unit_roundoff
 
 
-def twin_policy(candidate: Learner) -> Policy:
+def control_policy(candidate: Learner) -> Policy:
     """The candidate's policy without its faults."""
     policy, weights = candidate.setup.policy, candidate.weights
     has_little_range = candidate.setup.execution.storage.exponent_bits < 8
-    # Skipping steps is what a dynamic scale is meant to do, so the twins do it too.
+    # Skipping steps is what a dynamic scale is meant to do, so the controls do it too.
     scale = policy.loss_scale if policy.dynamic_scale else 2.0**24 if has_little_range else None
     return policy.replace(
         weights=_with_full_range(weights.working_format),
@@ -48,31 +48,31 @@ def twin_policy(candidate: Learner) -> Policy:
     )
 
 
-def make_twins(reference: Setup, arithmetic: Arithmetic, policy: Policy) -> list[Learner]:
+def make_controls(reference: Setup, arithmetic: Arithmetic, policy: Policy) -> list[Learner]:
     """Two sound runs, which start on opposite sides of the reference."""
     is_fp32 = arithmetic == FLOAT32.arithmetic  # which torch does itself, three times as fast
     backend = FLOAT32 if is_fp32 else emulation_of(arithmetic)
     execution = for_module(backend, promotes=reference.execution.promotes)
     setup = replace(reference, execution=execution, policy=policy, retries=not policy.dynamic_scale)
-    twins = []
+    setup, controls = setup.clipping_at(reference.policy.clip_norm), []
     for number, sign in enumerate((1, -1), start=1):
-        twin = Learner(replace(setup, rounding_seed=number))
-        vector = twin.weights.vector
+        control = Learner(replace(setup, rounding_seed=number))
+        vector = control.weights.vector
         generator = torch.Generator().manual_seed(reference.seed)
         vector *= 1 + sign * _NUDGE * torch.randn(vector.shape, generator=generator).double()
-        twin.refresh()
-        twins.append(twin)
-    return twins
+        control.refresh()
+        controls.append(control)
+    return controls
 
 
-def band(reference: Values, twins: Sequence[Values], storage: Format) -> Values:
-    """How large the gap in loss may be at each step. It is NaN from where a twin diverged.
+def band(reference: Values, controls: Sequence[Values], storage: Format) -> Values:
+    """How large the gap in loss may be at each step. It is NaN from where a control diverged.
 
     It is never below the error of storing the loss itself, which may be computed in float32.
     """
     limits = max(storage.unit_roundoff, MARGIN * _LOSS_ROUNDOFF) * _pooled(reference)
-    for twin in twins:
-        own = MARGIN * _held(_pooled(gap(twin, reference)))
+    for control in controls:
+        own = MARGIN * _held(_pooled(gap(control, reference)))
         limits = np.maximum(limits, np.append(own, np.full(len(limits) - len(own), np.nan)))
     return limits
 
@@ -102,7 +102,7 @@ def _pooled(values: Values) -> Values:
 
 
 def _held(values: Values) -> Values:
-    """The recent maximum, since a twin that wanders back past the reference is close by luck."""
+    """The recent maximum, since a control that wanders back past the reference is close by luck."""
     padded = np.concatenate([np.zeros(2 * WINDOW + 1), values])
     held: Values = sliding_window_view(padded, 2 * WINDOW + 1).max(axis=1)[1:]
     return held

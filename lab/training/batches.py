@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from lab.arithmetic.internals import pytree
+from lab.engine.tape.trees import rebuilt
 from lab.errors import LabError
-from lab.models.trees import rebuilt
 from lab.training.passes import Batch, Loss
 
 _ONE_BATCH_STEPS = 100
@@ -37,9 +37,9 @@ def as_batch(item: Any, has_target: bool = True) -> Batch:
     A tuple of inputs is passed by position and a dict by keyword. A dict by itself may hold its
     target under a usual name. Without `has_target` the module gets that entry too.
     """
-    # Copies, since a loader may reuse its buffer while the lab looks one batch ahead.
+    # Copies on the CPU, since a loader may reuse its buffer while the lab looks one batch ahead.
     item = dict(item) if isinstance(item, Mapping) else item
-    item = rebuilt(item, lambda _, leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf)
+    item = rebuilt(item, lambda _, t: t.to("cpu", copy=True) if isinstance(t, Tensor) else t)
     # Only in plain containers: an object's own code may expect its arrays.
     item = pytree.tree_map_only(np.ndarray, lambda array: torch.from_numpy(array.copy()), item)
     if isinstance(item, Batch):

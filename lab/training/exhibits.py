@@ -50,8 +50,8 @@ def _marks(candidate: Candidate, reference: Run) -> Iterator[Mark]:
 
 
 def _bands(runs: SideBySide) -> Iterator[Series]:
-    """One for each pair of twins, in the colour of the first candidate that it serves."""
-    first = {id(candidate.twins): candidate for candidate in reversed(runs.candidates)}
+    """One for each pair of controls, in the colour of the first candidate that it serves."""
+    first = {id(candidate.controls): candidate for candidate in reversed(runs.candidates)}
     bands = {c.label: c.band(runs.reference) for c in reversed(first.values())}
     gaps = [gap(candidate.losses, runs.reference.losses) for candidate in runs.candidates]
     drawn = np.concatenate([*gaps, *(limits / 10 for limits in bands.values())])

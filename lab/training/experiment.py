@@ -10,6 +10,7 @@ from lab.errors import LabError
 from lab.progress import Progress
 from lab.requests import Training
 from lab.results import Outcome, Result, Verdict
+from lab.results.environment import environment
 from lab.results.outcome import overall_answer, overall_verdict
 from lab.training.batches import UNSIZED_STEPS
 from lab.training.callbacks import Appendix, Follower
@@ -89,6 +90,7 @@ class Experiment:
             clauses = [self._furthest(trained), *(appendix.clause for appendix in appendices)]
         else:
             clauses = [overall_answer(outcomes).removesuffix("."), _exceptions(trained)]
+        devices = [name for c in runs.candidates for name in c.learner.setup.execution.devices]
         return Result(
             title=Training.title,
             verdict=verdict,
@@ -99,6 +101,7 @@ class Experiment:
             files={name: file for a in appendices for name, file in a.files.items()},
             request=self.request,
             seed=runs.reference.learner.setup.seed,
+            environment=environment(devices),
         )
 
     def _furthest(self, trained: Sequence[Outcome]) -> str:

@@ -12,11 +12,11 @@ from lab.training.learner import Divergence
 from lab.training.runs import Candidate, Run
 
 _NOTABLE = 0.05  # the least share of gradients, updates or steps whose loss is named as a cause
-_BLOWN_UP = 10  # times the first loss
 _NEARLY_ALL = 0.9
 _UNSTABLE = Cause(
     name="unstable",
-    text="the float64 reference blows up too, so check the data and lower the learning rate",
+    text="the float64 reference blows up too, so lower the learning rate or check the data",
+    fix="Lower the learning rate, or clip the gradients.",
 )
 _DIVERGENCE = {
     "output": "the output of {} is not finite",
@@ -34,7 +34,7 @@ class _Finding(NamedTuple):
 
 
 def outcome_of(candidate: Candidate, reference: Run) -> Outcome:
-    """What became of a candidate so far. Its tensors are those of its last probe."""
+    """What became of a candidate so far. Its tensors are those of its last checked step."""
     is_native = not candidate.learner.setup.execution.is_emulated
     finding = _find(candidate, reference)
     return Outcome(
@@ -43,7 +43,7 @@ def outcome_of(candidate: Candidate, reference: Run) -> Outcome:
         arithmetic=candidate.arithmetic.name,
         evidence="" if is_native else candidate.arithmetic.evidence,
         status="failed" if candidate.failure else "ran",
-        tensors=candidate.probe.tensors if candidate.probe else (),
+        tensors=candidate.last_check.tensors if candidate.last_check else (),
         notes=tuple(_notes(candidate, finding)),
         figures=_figures(candidate, reference),
         **finding._asdict(),
@@ -52,7 +52,7 @@ def outcome_of(candidate: Candidate, reference: Run) -> Outcome:
 
 def wrong_step(candidate: Candidate) -> int | None:
     """The first step found wrong when taken from the reference's own state."""
-    steps = [candidate.probed[-1]] if candidate.has_wrong_pass else []
+    steps = [candidate.checked[-1]] if candidate.has_wrong_pass else []
     return min(
         steps + ([candidate.wrong_update.step] if candidate.wrong_update else []), default=None
     )
@@ -77,7 +77,7 @@ def _figures(candidate: Candidate, reference: Run) -> dict[str, int | float | No
         "Band used": float(used.max()) if used.size else None,
         "Final loss": final_loss(candidate) if candidate.steps else None,
         "Reference's loss": final_loss(reference) if reference.steps else None,
-        "Lost (%)": 100 * lost[0].fit if lost else None,
+        "Lost (%)": 100 * (lost[0].estimate or lost[0].fit) if lost else None,
         "Wrong step": wrong_step(candidate),
         "Diverges at": divergence.step if divergence else None,
     }
@@ -86,13 +86,13 @@ def _figures(candidate: Candidate, reference: Run) -> dict[str, int | float | No
 def _find(candidate: Candidate, reference: Run) -> _Finding:
     if candidate.failure:
         return _Finding(Verdict.INCONCLUSIVE, candidate.failure)
-    if wrong_step(candidate):
+    wrong, blown_up = wrong_step(candidate), reference.blows_up_at
+    if blown_up and not (wrong and wrong < blown_up):
+        return _unstable(candidate, reference)
+    if wrong:
         return _wrong(candidate, reference)
     if divergence := candidate.learner.divergence:
-        return _diverged(candidate, reference, divergence)
-    if divergence := reference.learner.divergence:
-        reason = f"the float64 reference itself {describe(divergence)}; check the data and the rate"
-        return _Finding(Verdict.INCONCLUSIVE, reason)
+        return _diverged(candidate, divergence)
     if step := candidate.departure(reference):
         return _drifted(candidate, reference, step)
     return _stayed(candidate, reference)
@@ -105,24 +105,33 @@ def _wrong(candidate: Candidate, reference: Run) -> _Finding:
         effect = f"and the loss leaves the rounding band at step {step}"
     else:
         effect = "though the loss stays inside the rounding band"
-    update, probe, step = candidate.wrong_update, candidate.probe, wrong_step(candidate)
+    update, last_check, step = candidate.wrong_update, candidate.last_check, wrong_step(candidate)
     if update and update.step == step:
         what = f"update is off by {100 * update.size:.3g}%"
     else:
         what = "pass is beyond its rounding budget"
     causes = [update.cause] if update else []
     culprit = None
-    if probe and candidate.has_wrong_pass:
-        causes, culprit = [*causes, *probe.causes], probe.culprit
+    if last_check and candidate.has_wrong_pass:
+        causes, culprit = [*causes, *last_check.causes], last_check.culprit
     reason = f"step {step} is wrong even from the reference's own state (the {what}), {effect}"
     return _Finding(Verdict.MISMATCH, reason, (*causes, *_losses(candidate)), culprit)
 
 
-def _diverged(candidate: Candidate, reference: Run, divergence: Divergence) -> _Finding:
+def _unstable(candidate: Candidate, reference: Run) -> _Finding:
+    """Nothing that a candidate does after the reference has blown up is its own fault."""
+    if divergence := candidate.learner.divergence:
+        reason = f"the run {describe(divergence)}"
+    elif divergence := reference.learner.divergence:
+        reason = f"the reference {describe(divergence)}"
+    else:
+        reason = f"the loss {_ends(candidate, reference)}"
+    return _Finding(Verdict.INCONCLUSIVE, reason, (_UNSTABLE,))
+
+
+def _diverged(candidate: Candidate, divergence: Divergence) -> _Finding:
     reason = f"the run {describe(divergence)}"
     culprit = None if divergence.what == "loss" else divergence.layer
-    if _blows_up(reference):
-        return _Finding(Verdict.INCONCLUSIVE, reason, (_UNSTABLE,), culprit)
     learner = candidate.learner
     storage, scale = learner.setup.execution.storage, learner.scale.value
     if divergence.what == "gradient" and scale > 1:
@@ -139,7 +148,7 @@ def _drifted(candidate: Candidate, reference: Run, step: int) -> _Finding:
     reason = (
         f"the loss drifts out of the rounding band at step {step} and {_ends(candidate, reference)}"
     )
-    if candidate.probe and candidate.probe.verdict is Verdict.ROUNDING:
+    if candidate.last_check and candidate.last_check.verdict is Verdict.ROUNDING:
         reason += ", though single steps round correctly"
     if causes := tuple(_losses(candidate)):
         return _Finding(Verdict.MISMATCH, reason, causes)
@@ -149,8 +158,6 @@ def _drifted(candidate: Candidate, reference: Run, step: int) -> _Finding:
 
 def _stayed(candidate: Candidate, reference: Run) -> _Finding:
     ends, losses, lost = _ends(candidate, reference), reference.losses, tuple(_losses(candidate))
-    if _blows_up(reference):
-        return _Finding(Verdict.INCONCLUSIVE, f"the loss {ends}", (_UNSTABLE,))
     cost, signal = abs(final_loss(candidate) - final_loss(reference)), float(np.ptp(losses))
     # 5% of the loss, unless that is a trifle of how far it moved, or much of it.
     notable = np.clip(0.05 * abs(final_loss(reference)), 0.01 * signal, 0.1 * signal or np.inf)
@@ -168,14 +175,6 @@ def _stayed(candidate: Candidate, reference: Run) -> _Finding:
     return _Finding(Verdict.ROUNDING, f"{stays} and {ends}, {effect}")
 
 
-def _blows_up(reference: Run) -> bool:
-    """Whether the loss has grown for good, which one outlying batch does not do."""
-    losses = reference.losses
-    if reference.learner.divergence:
-        return True
-    return bool(np.median(losses[-5:]) - losses[0] > _BLOWN_UP * abs(losses[0]))
-
-
 def _ends(candidate: Candidate, reference: Run) -> str:
     return f"ends at {final_loss(candidate):.3g} against {final_loss(reference):.3g}"
 
@@ -189,12 +188,11 @@ def _losses(candidate: Candidate) -> list[Cause]:
 def _measured_losses(candidate: Candidate) -> Iterator[Cause]:
     weights, storage = candidate.learner.weights, candidate.learner.setup.execution.storage
     if candidate.snapshots:
-        worst = max(candidate.snapshots.values(), key=lambda snapshot: snapshot.underflow_loss)
-        text = (
-            f"up to {max(s.underflow for s in candidate.snapshots.values()):.0%} of its gradients "
-            f"underflow {storage}, which a larger loss scale cures"
-        )
-        yield Cause(name="underflow", text=text, fit=worst.underflow_loss)
+        share = max(snapshot.underflow for snapshot in candidate.snapshots.values())
+        energy = max(snapshot.underflow_loss for snapshot in candidate.snapshots.values())
+        text = f"up to {share:.0%} of its gradients underflow {storage}"
+        text += ", which a larger loss scale cures"
+        yield Cause(name="underflow", text=text, fit=energy, estimate=share)
     if not weights.is_stochastic:
         share = float(np.nan_to_num(candidate.history("rounded_away")).mean())
         cure = (
@@ -215,14 +213,14 @@ def _notes(candidate: Candidate, finding: _Finding) -> Iterator[str]:
     yield from candidate.notes
     if finding.verdict is Verdict.ROUNDING:
         yield from (f"It has not shown in the loss, but {cause}." for cause in _losses(candidate))
-    if ended := next((twin for twin in candidate.twins if not twin.is_alive), None):
+    if ended := next((control for control in candidate.controls if not control.is_alive), None):
         how = describe(ended.learner.divergence) if ended.learner.divergence else ended.failure
         yield f"The band ends early, since a run that measures it stopped: {how}."
-    if candidate.probe:
+    if candidate.last_check:
+        steps = ", ".join(map(str, candidate.checked))
         yield (
-            f"Steps judged by themselves, from the reference's state: "
-            f"{', '.join(map(str, candidate.probed))}. The tensors are those of the last, in which "
-            f"{candidate.probe.reason}."
+            f"Steps judged by themselves, from the reference's state: {steps}. The tensors are "
+            f"those of the last, in which {candidate.last_check.reason}."
         )
     if unmodelled := candidate.learner.unmodelled:
         names = ", ".join(sorted(unmodelled))

@@ -101,7 +101,7 @@ class ConvBn(OpLayer):
         return self.request.after(int(self.calls)) if is_counting else super().now()
 
 
-class Block(OpLayer):
+class ResidualLayer(OpLayer):
     """The residual block, with an identity shortcut."""
 
     op = RESIDUAL_BLOCK

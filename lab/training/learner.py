@@ -9,6 +9,7 @@ from numbers import Real
 import torch
 from torch import Tensor, nn
 
+from lab.arithmetic.internals import pytree
 from lab.backends import Backend
 from lab.backends.eager import FLOAT64
 from lab.errors import LabError
@@ -33,6 +34,9 @@ class Setup:
     seed: int = 0
     rounding_seed: int = 0  # of stochastic updates
     retries: bool = False  # repeat a step that overflows, at half the loss scale
+
+    def clipping_at(self, norm: float | None) -> "Setup":
+        return replace(self, policy=self.policy.replace(clip_norm=norm, clip_scaled=False))
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,7 +68,7 @@ class Learner:
         self.loss = setup.loss
         if isinstance(setup.loss, nn.Module):  # it may hold class weights
             wide = torch.promote_types(setup.execution.dtype, torch.float32)
-            self.loss = setup.execution.adopt(setup.loss, wide)
+            self.loss = FLOAT64.adopt(setup.loss, wide)
         parameters = trainable(setup.module)
         self.weights = Weights(parameters, setup.optimiser, setup.policy, setup.execution)
         self.scale = LossScale.start(setup.policy)
@@ -88,6 +92,14 @@ class Learner:
                 f"{self.steps} steps."
             )
         return float(factor)
+
+    @property
+    def clip_norm(self) -> float | None:
+        """The norm to which the true gradients are clipped, without their loss scale."""
+        policy = self.setup.policy
+        if policy.clip_norm and policy.clip_scaled:
+            return policy.clip_norm / self.scale.value
+        return policy.clip_norm
 
     def step(self, batch: Batch) -> Step:
         """Train on one batch."""
@@ -113,12 +125,12 @@ class Learner:
         with torch.no_grad():
             working = self.weights.working()
             for name, parameter in trainable(self.module).items():
-                parameter.copy_(working[name])
+                parameter.copy_(working[name].to(parameter.dtype))
 
     def checkpoint(self) -> bytes:
         """All that `resume` needs, as a file that `torch.load` reads with `weights_only`."""
         state = {
-            "module": self.module.state_dict(),
+            "module": pytree.tree_map_only(Tensor, Tensor.cpu, self.module.state_dict()),
             "weights": self.weights.state_dict(),
             "scale": (self.scale.value, self.scale.good_steps),
             "steps": self.steps,
@@ -151,9 +163,8 @@ class Learner:
     def _descend(self, done: Pass, gradient: Tensor) -> Lost:
         weights = self.weights
         reached = {n: g for n, g in weights.split(gradient).items() if n in done.gradients}
-        lost = weights.update(
-            reached, self.rate, mixed_seed(self.pass_seed, self.setup.rounding_seed)
-        )
+        seed = mixed_seed(self.pass_seed, self.setup.rounding_seed)
+        lost = weights.update(reached, self.rate, seed, self.clip_norm)
         self.scale.succeed()
         self.refresh()
         if not weights.vector.isfinite().all():

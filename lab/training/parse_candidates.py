@@ -10,18 +10,21 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from lab.arithmetic.internals import uncompiled
+from lab.arithmetic.internals import pytree, uncompiled
 from lab.arithmetic.precision import Precision
-from lab.backends import backend_for
+from lab.backends import Backend, backend_for
 from lab.backends.eager import FLOAT64
 from lab.errors import LabError
 from lab.formats import format_of
+from lab.frontends.pytorch.copies import copy_module
+from lab.frontends.pytorch.offloading import is_offloaded
 from lab.requests import Arithmetic, get_arithmetic
 from lab.requests.base import suggestion
 from lab.requests.policy import Descent, Policy, read_candidate
 from lab.training.curves import REFERENCE
 from lab.training.layers import with_mistake, with_variant
 from lab.training.learner import Setup
+from lab.training.on_device import where_it_is
 from lab.training.passes import copy_state, trainable
 from lab.training.policy import MakeOptimiser, optimiser_for
 from lab.training.side_by_side import Entrant
@@ -29,17 +32,18 @@ from lab.training.wide_steps import for_module
 
 _KEYS = ("label", "arithmetic", "module", "optimiser")
 _SPELLINGS = {"optimizer": "optimiser", "lr": "learning_rate", "eps": "epsilon", "name": "label"}
+_SPELLINGS |= dict.fromkeys(("clip", "max_norm", "max_grad_norm"), "clip_norm")
 
 
 def respelled(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Settings under the lab's names, where torch has others for them."""
-    ours = {_SPELLINGS.get(name, name): value for name, value in settings.items()}
-    if "betas" in ours:
+    renamed = {_SPELLINGS.get(name, name): value for name, value in settings.items()}
+    if "betas" in renamed:
         try:
-            ours["beta1"], ours["beta2"] = ours.pop("betas")
+            renamed["beta1"], renamed["beta2"] = renamed.pop("betas")
         except (TypeError, ValueError):
             raise LabError("betas: should be two numbers, such as (0.9, 0.999).") from None
-    return ours
+    return renamed
 
 
 def entrants_for(
@@ -79,7 +83,10 @@ def given_optimiser(given: Any, module: nn.Module, learning_rate: float | None) 
 
 
 def plain_module(module: Any, field: str = "module") -> nn.Module:
-    """The module itself, without `torch.compile`, which no emulation can see into."""
+    """The module itself, without `torch.compile`, which no emulation can see into.
+
+    An offloaded one is loaded into a copy.
+    """
     if not isinstance(module, nn.Module) or isinstance(module, torch.jit.ScriptModule):
         found = type(module).__name__
         raise LabError(f"{field}: give a torch.nn.Module that is not scripted, not a {found}.")
@@ -90,7 +97,7 @@ def plain_module(module: Any, field: str = "module") -> nn.Module:
         raise LabError(
             f"{field}: it has lazy layers. Call it once, so that they get their weights."
         )
-    return inner
+    return copy_module(inner) if is_offloaded(inner) else inner
 
 
 def _describe(spec: Any) -> dict[str, Any]:
@@ -110,7 +117,13 @@ def _entrant(
     entry = read_candidate(_runner(given.get("arithmetic", "torch-fp32")), policy)
     stored = {key: value for key, value in given.items() if key in Policy.model_fields}
     changes = entry.descent | {k: v for k, v in given.items() if k in Descent.model_fields}
-    module = _paired(given["module"], reference.module) if "module" in given else reference.module
+    execution = backend_for(f"torch-{entry.arithmetic.name}" if entry.native else entry.arithmetic)
+    module, arithmetic = reference.module, entry.arithmetic
+    if "module" in given:
+        own = plain_module(given["module"], "candidates")
+        if entry.native and (on_device := where_it_is(own, execution)):
+            execution, arithmetic = on_device, on_device.arithmetic
+        module = _paired(own, reference.module, execution)
     optimiser = _optimiser(changes, given.get("module", module), descent) or reference.optimiser
     if "variant" in entry.layers:
         module = with_variant(module, entry.layers["variant"])
@@ -118,7 +131,6 @@ def _entrant(
         module = with_mistake(module, entry.layers["mistake"])
     if isinstance(entry.arithmetic, Precision):
         entry.arithmetic.require(dict(module.named_modules()))
-    execution = backend_for(f"torch-{entry.arithmetic.name}" if entry.native else entry.arithmetic)
     setup = replace(
         reference,
         module=module,
@@ -126,9 +138,11 @@ def _entrant(
         execution=for_module(execution, promotes=reference.execution.promotes and not entry.native),
         policy=entry.policy.replace(**stored),
     )
+    if setup.policy.clip_scaled and not setup.policy.clip_norm:
+        raise LabError("clip_scaled: nothing is clipped. Set clip_norm too, or add +clip=1.")
     words = [f"{key}={value}" for key, value in given.items() if key not in _KEYS]
     label = str(given.get("label", "+".join([entry.label, *words])))
-    return Entrant(label, setup, entry.arithmetic)
+    return Entrant(label, setup, arithmetic)
 
 
 def _runner(given: Any) -> str | Arithmetic:
@@ -157,11 +171,11 @@ def _optimiser(
     return optimiser_for((descent or Descent()).varied(**changes))
 
 
-def _paired(given: Any, reference: nn.Module) -> nn.Module:
+def _paired(given: nn.Module, reference: nn.Module, execution: Backend) -> nn.Module:
     """A copy of a candidate's own module, with the reference's weights."""
-    module = FLOAT64.adopt(plain_module(given, "candidates"))
-    ours, theirs = ({n: p.shape for n, p in trainable(m).items()} for m in (module, reference))
-    if unpaired := sorted(name for name, _ in ours.items() ^ theirs.items()):
+    module = execution.adopt(given, torch.float32) if execution.devices else FLOAT64.adopt(given)
+    own, needed = ({(n, p.shape) for n, p in trainable(m).items()} for m in (module, reference))
+    if unpaired := sorted(name for name, _ in own ^ needed):
         raise LabError(
             f"candidates: to start from the same weights, a module needs the reference's parameter "
             f"names and shapes, but {unpaired[0]} differs. Rename it, or use lab.check."
@@ -174,16 +188,19 @@ def _like(optimiser: Optimizer, module: nn.Module) -> MakeOptimiser:
     """Copies of an optimiser, with its groups and state, that update other tensors."""
     own = list(trainable(module).values())
     held = [p for group in optimiser.param_groups for p in group["params"] if p.requires_grad]
+    if any(parameter.is_meta for parameter in held):
+        raise LabError("optimiser: its parameters are offloaded. Give its name or its class.")
     if not {id(p) for p in held} <= {id(p) for p in own}:
         raise LabError(
             "optimiser: it holds parameters of another module. Build it from this one's."
         )
 
     def make(parameters: list[nn.Parameter]) -> Optimizer:
-        twin = copy.deepcopy(
-            optimiser, {id(p): new for p, new in zip(own, parameters, strict=True)}
-        )
-        twin.load_state_dict(twin.state_dict())  # which casts the state to the new dtype
-        return twin
+        state = [t for t in pytree.tree_leaves([*optimiser.state.values()]) if torch.is_tensor(t)]
+        replaced = {id(tensor): tensor.to("cpu", copy=True) for tensor in state}
+        replaced |= {id(p): new for p, new in zip(own, parameters, strict=True)}
+        duplicate = copy.deepcopy(optimiser, replaced)
+        duplicate.load_state_dict(duplicate.state_dict())  # which casts the state to the new dtype
+        return duplicate
 
     return make

@@ -1,7 +1,7 @@
 """One forward and backward pass.
 
-The module runs in the run's arithmetic. The loss function runs in at least float32, as it does
-under autocast; a loss that should be rounded too belongs in the module.
+The module runs in the run's arithmetic. The loss function runs on the CPU and in at least float32,
+as it does under autocast; a loss that should be rounded too belongs in the module.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -16,10 +16,10 @@ from torch.func import functional_call
 
 from lab.backends import Backend
 from lab.backends.eager import eager_in
+from lab.engine.budget.promotion import repeatable
+from lab.engine.tape.trees import leaves, rebuilt
 from lab.errors import LabError
-from lab.graphs.ports import output_tensors
-from lab.models.trees import leaves, rebuilt
-from lab.verdict.promotion import repeatable
+from lab.frontends.onnx.exporting.ports import output_tensors
 
 Loss = Callable[..., Tensor]
 OUTPUT = "output"  # the layer name of the module itself
@@ -73,12 +73,13 @@ def run_pass(
         with recording(module) as outputs, mode:
             output = module(*inputs, **keywords)
         wide = torch.promote_types(execution.dtype, torch.float32)
-        value, upstream = _differentiate_loss(loss, output, execution.cast(batch.targets, wide))
+        value, upstream = _differentiate_loss(loss, output, eager_in(wide).cast(batch.targets))
         upstream = [None if g is None else g * scale for g in upstream]
         parameters = trainable(module)
         watched = [tensor for _, tensor in outputs] if watch else []
         with mode:
             found = backward(output, upstream, [*parameters.values(), *watched])
+    found = [None if gradient is None else gradient.cpu() for gradient in found]
     gradients = {name: g for name, g in zip(parameters, found, strict=False) if g is not None}
     unmodelled = frozenset(getattr(mode, "unmodelled", ()))
     return Pass(value, gradients, outputs, found[len(parameters) :], upstream, unmodelled)
@@ -112,7 +113,7 @@ def named_outputs(tensors: Iterable[Tensor]) -> dict[str, Tensor]:
 def backward(output: Any, upstream: list[Tensor | None], of: list[Tensor]) -> list[Tensor | None]:
     """The gradients of some tensors, given those of the output's differentiable leaves."""
     pairs = zip(differentiable(output), upstream, strict=True)
-    reached = [(y, g.to(y.dtype)) for y, g in pairs if g is not None]
+    reached = [(y, g.to(y.dtype).to(y.device)) for y, g in pairs if g is not None]
     ys, gs = zip(*reached, strict=True)
     found = torch.autograd.grad(ys, of, gs, allow_unused=True)
     return [None if g is None else g.to_dense() for g in found]
@@ -129,7 +130,7 @@ def copy_state(source: nn.Module, target: nn.Module) -> None:
     with torch.no_grad():
         for name, tensor in state_of(target).items():
             if name in tensors and tensors[name].shape == tensor.shape:
-                tensor.copy_(tensors[name])
+                tensor.copy_(tensors[name].cpu().to(tensor.dtype))
 
 
 def state_of(module: nn.Module) -> dict[str, Tensor]:
@@ -173,8 +174,9 @@ def _differentiate_loss(
 ) -> tuple[float, list[Tensor | None]]:
     def cut(_: str, leaf: Any) -> Any:
         if not _carries_gradient(leaf):
-            return leaf
-        return leaf.detach().to(torch.promote_types(leaf.dtype, torch.float32)).requires_grad_()
+            return leaf.cpu() if isinstance(leaf, Tensor) else leaf
+        wide = torch.promote_types(leaf.dtype, torch.float32)
+        return leaf.detach().cpu().to(wide).requires_grad_()
 
     detached = rebuilt(output, cut)
     value = loss(detached, *targets)

@@ -94,6 +94,7 @@ class Weights:
         self.vector = _flat(p.detach().cpu() for p in parameters.values()).to(wide)
         self.tensors = {name: nn.Parameter(t) for name, t in self.split(self.vector).items()}
         self.optimiser = _build(make_optimiser, list(self.tensors.values()))
+        self.gradients: Mapping[str, Tensor] = {}  # those of the last update, before clipping
         self.first_rates = [float(group["lr"]) for group in self.optimiser.param_groups]
         self.working_format = get_format(policy.weights) if policy.weights else execution.storage
         has_masters = policy.master_weights and self.working_format.bits < 32
@@ -126,12 +127,21 @@ class Weights:
         """The weights as the forward pass reads them."""
         return self.split(self._rounded(self.vector, [*self.formats.values()]))
 
-    def update(self, gradients: Mapping[str, Tensor], rate: float = 1.0, seed: int = 0) -> Lost:
+    def update(
+        self,
+        gradients: Mapping[str, Tensor],
+        rate: float = 1.0,
+        seed: int = 0,
+        clip_norm: float | None = None,
+    ) -> Lost:
         """One step of the optimiser, at `rate` times the learning rate that it began with."""
         for group, first in zip(self.optimiser.param_groups, self.first_rates, strict=True):
             group["lr"] = first * rate
-        for name, tensor in self.tensors.items():
-            tensor.grad = gradients.get(name)
+        self.gradients = gradients
+        for name, tensor in self.tensors.items():  # copies, since an optimiser may change them
+            tensor.grad = gradients[name].clone() if name in gradients else None
+        if clip_norm:
+            nn.utils.clip_grad_norm_(self.tensors.values(), clip_norm)
         before = self.vector.clone()
         state_before = _flat(self.state()) if self.state_format.bits < 32 else None
         self.optimiser.step()

@@ -2,6 +2,7 @@
 
 import copy
 import io
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,7 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from lab.backends.eager import FLOAT32, FLOAT64
+from lab.engine.budget.reference import Reference
+from lab.engine.judge.driver import examine
+from lab.engine.judge.subject import Subject
 from lab.errors import LabError
+from lab.frontends.pytorch.copies import copy_module
 from lab.ops.convolution import convolve
 from lab.ops.folding import deploy
 from lab.requests import Quantiser
@@ -25,13 +30,12 @@ from lab.training.passes import Batch, infer, inference
 from lab.training.runs import Run
 from lab.training.side_by_side import SideBySide
 from lab.training.snapshots import score
-from lab.verdict import Reference, judge
 
 _SECTION = "Quantisation"
 _JUDGED_SAMPLES = 32
 
 
-class IntegerConv(nn.Module):
+class DeployedConv(nn.Module):
     """A conv-BN layer as it is shipped: integer weights, their scale and zero point, and a bias."""
 
     codes: Tensor
@@ -53,6 +57,20 @@ class IntegerConv(nn.Module):
         return convolve(x, steps, None, self.request) * scale + bias
 
 
+class DecodedConv(nn.Module):
+    """The same with its integers decoded, for a runtime that holds floats."""
+
+    def __init__(self, layer: ConvBn) -> None:
+        super().__init__()
+        self.request = layer.request
+        codes, scale, zero_point, bias = deploy(FLOAT64.cast(layer.tensors()), layer.request)
+        self.weight = nn.Parameter(((codes - zero_point) * scale).float())
+        self.bias = nn.Parameter(bias.float())
+
+    def forward(self, x: Tensor) -> Tensor:
+        return convolve(x, self.weight, self.bias, self.request)
+
+
 def quantised(module: nn.Module, quantiser: Quantiser) -> nn.Module:
     """A copy whose conv-BN layers fake-quantise their folded weights."""
     module = copy.deepcopy(module)
@@ -64,16 +82,16 @@ def quantised(module: nn.Module, quantiser: Quantiser) -> nn.Module:
     return module
 
 
-def deployed(module: nn.Module) -> nn.Module:
-    """A copy whose quantised layers hold only integers and no norm."""
-    module = copy.deepcopy(module)
+def deployed(module: nn.Module, form: Callable[[ConvBn], nn.Module] = DeployedConv) -> nn.Module:
+    """A copy whose quantised layers hold their final weights, and no quantiser or norm."""
+    module = copy_module(module)
     for name, layer in list(module.named_modules()):
-        if isinstance(layer, ConvBn):
-            module.set_submodule(name, IntegerConv(layer))
+        if isinstance(layer, ConvBn) and layer.is_quantised:
+            module.set_submodule(name, form(layer))
     return module
 
 
-class Deployment:
+class QuantisedDeployment:
     """Trains the first candidate once more without its quantiser, and deploys both."""
 
     def __init__(self, runs: SideBySide, plain: nn.Module, quantiser: Quantiser) -> None:
@@ -153,7 +171,7 @@ def _judge(shipped: nn.Module, trained: nn.Module, held_out: Batch) -> Outcome:
     batch = Batch(tuple(x[:_JUDGED_SAMPLES] for x in held_out.inputs))
     actual = inference(shipped, batch, torch.float32)
     reference = Reference(partial(inference, trained, batch), "fp32")
-    return judge(actual, reference, label="deployed integers", execution="native")
+    return examine(Subject(actual, reference)).outcome("deployed integers", "native")
 
 
 def _integer_file(module: nn.Module) -> bytes:

@@ -15,6 +15,9 @@ from lab.training.passes import Batch
 from lab.training.snapshots import Snapshot
 from lab.training.updates import Shadow, WrongUpdate
 
+_BLOWN_UP = 10  # times the first loss
+_LAST_STEPS = 5
+
 
 @dataclass
 class Run:
@@ -38,6 +41,16 @@ class Run:
     @property
     def losses(self) -> Values:
         return self.history("loss")
+
+    @property
+    def blows_up_at(self) -> int | None:
+        """The step at which the loss shot up, if it stayed so, as after one bad batch it won't."""
+        losses, divergence = self.losses, self.learner.divergence
+        is_high = losses - losses[:1] > _BLOWN_UP * np.abs(losses[:1])
+        if divergence and not is_high.any():
+            return divergence.step
+        stays_high = is_high.any() and is_high[-_LAST_STEPS:].mean() >= 0.5
+        return int(is_high.argmax()) + 1 if divergence or stays_high else None
 
     def advance(self, batch: Batch) -> None:
         """Take one step, unless the run has ended."""
@@ -64,12 +77,12 @@ class Candidate(Run):
     """A run that is judged against the reference."""
 
     arithmetic: Arithmetic  # the one that it declares, if it is native
-    twins: list[Run]
+    controls: list[Run]
     shadow: Shadow | None  # if it has an optimiser of its own
     snapshots: dict[int, Snapshot] = field(default_factory=dict)
-    probed: list[int] = field(default_factory=list)
-    probe: Outcome | None = None  # the latest; there are none after a mismatch
-    owes_probe: bool = False
+    checked: list[int] = field(default_factory=list)
+    last_check: Outcome | None = None  # the latest; there are none after a mismatch
+    owes_check: bool = False
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -78,12 +91,12 @@ class Candidate(Run):
 
     @property
     def has_wrong_pass(self) -> bool:
-        return self.probe is not None and self.probe.verdict is Verdict.MISMATCH
+        return self.last_check is not None and self.last_check.verdict is Verdict.MISMATCH
 
     def band(self, reference: Run) -> Values:
         """How large its gap in loss may be at each step."""
-        twins = [twin.losses for twin in self.twins]
-        return band(reference.losses, twins, self.arithmetic.storage_format)
+        controls = [control.losses for control in self.controls]
+        return band(reference.losses, controls, self.arithmetic.storage_format)
 
     def departure(self, reference: Run) -> int | None:
         """The step at which it leaves the band."""

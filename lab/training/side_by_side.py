@@ -1,4 +1,4 @@
-"""The reference, the candidates and their twins, taking each step together."""
+"""The reference, the candidates and their controls, taking each step together."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,21 +8,21 @@ from typing import Any
 
 from torch import Tensor
 
+from lab.engine.tape.trees import rebuilt
 from lab.errors import LabError, first_line
-from lab.models.trees import rebuilt
 from lab.requests import Arithmetic
 from lab.requests.policy import Policy
-from lab.training.band import make_twins, twin_policy
+from lab.training.band import control_policy, make_controls
 from lab.training.curves import REFERENCE
 from lab.training.learner import Learner, Setup
 from lab.training.passes import Batch, infer
-from lab.training.probes import probe
 from lab.training.runs import Candidate, Run
 from lab.training.snapshots import classifies, score, take_snapshot
+from lab.training.step_check import check_step
 from lab.training.updates import Shadow, await_update
 
 _SNAPSHOTS = 12  # a run of unknown length keeps up to twice as many
-_PROBED_STEPS = (1, 100, 1_000, 10_000)  # and the last
+_CHECKED_STEPS = (1, 100, 1_000, 10_000)  # and the last
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +48,7 @@ class SideBySide:
         self.held_out = held_out
         self.scores_accuracy = False
         self._stride = math.ceil((steps or 1) / _SNAPSHOTS)
-        self._twins: dict[tuple[Arithmetic, Policy], list[Run]] = {}
+        self._controls: dict[tuple[Arithmetic, Policy], list[Run]] = {}
         self.candidates = [self._enter(entrant) for entrant in entrants]
 
     @property
@@ -63,13 +63,13 @@ class SideBySide:
         if number == 1:
             _try_out(reference.setup, batch)
         for candidate in self.candidates:
-            candidate.owes_probe |= number in _PROBED_STEPS or is_last
+            candidate.owes_check |= number in _CHECKED_STEPS or is_last
             if candidate.is_alive:
                 with _containing(candidate):
                     self._advance_candidate(candidate, batch, is_sampled)
-        for twin in self._needed_twins():
-            with _containing(twin):
-                twin.advance(batch)
+        for control in self._needed_controls():
+            with _containing(control):
+                control.advance(batch)
         self._advance_reference(batch)
         if is_sampled:
             self._evaluate(scores=is_last or number % (2 * self._stride) == 0)
@@ -78,21 +78,27 @@ class SideBySide:
 
     def _enter(self, entrant: Entrant) -> Candidate:
         reference, learner = self.reference.learner, Learner(entrant.setup)
-        key = entrant.arithmetic, twin_policy(learner)
-        if key not in self._twins:
-            self._twins[key] = [Run("twin", twin) for twin in make_twins(reference.setup, *key)]
-        differs = entrant.setup.optimiser is not reference.setup.optimiser
+        key = entrant.arithmetic, control_policy(learner)
+        if key not in self._controls:
+            self._controls[key] = [
+                Run("control", control) for control in make_controls(reference.setup, *key)
+            ]
+        differs = (
+            entrant.setup.optimiser is not reference.setup.optimiser
+            or entrant.setup.policy.clip_scaled
+            or learner.clip_norm != reference.clip_norm
+        )
         return Candidate(
             entrant.label,
             learner,
             arithmetic=entrant.arithmetic,
-            twins=self._twins[key],
-            shadow=Shadow(reference, entrant.setup.optimiser) if differs else None,
+            controls=self._controls[key],
+            shadow=Shadow(reference, learner) if differs else None,
         )
 
-    def _needed_twins(self) -> list[Run]:
+    def _needed_controls(self) -> list[Run]:
         alive = (candidate for candidate in self.candidates if candidate.is_alive)
-        return list({id(twin): twin for c in alive for twin in c.twins}.values())
+        return list({id(control): control for c in alive for control in c.controls}.values())
 
     def _advance_candidate(self, candidate: Candidate, batch: Batch, is_sampled: bool) -> None:
         reference, number = self.reference.learner, self.reference.learner.steps + 1
@@ -102,11 +108,13 @@ class SideBySide:
             return
         if snapshot:
             candidate.snapshots[number] = snapshot
-        if candidate.owes_probe and not candidate.has_wrong_pass:
-            candidate.owes_probe = False
+        if candidate.owes_check and not (candidate.has_wrong_pass or self.reference.blows_up_at):
+            candidate.owes_check = False
             try:
-                candidate.probe = probe(candidate.learner, candidate.arithmetic, reference, batch)
-                candidate.probed.append(number)
+                candidate.last_check = check_step(
+                    candidate.learner, candidate.arithmetic, reference, batch
+                )
+                candidate.checked.append(number)
             except LabError as error:
                 candidate.notes.append(f"Step {number} was not judged by itself. {error}")
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +25,6 @@ class Snapshot:
     disagreement: dict[str, float]  # by layer: 1 - cosine of the gradients
     underflow: float  # the share of all gradient elements, layers' outputs included
     underflow_loss: float  # the largest share of one gradient's energy that those elements held
-    underflow_layer: str
 
 
 def take_snapshot(candidate: Learner, reference: Learner, batch: Batch) -> Snapshot:
@@ -39,8 +38,8 @@ def take_snapshot(candidate: Learner, reference: Learner, batch: Batch) -> Snaps
         return run_pass(module, learner.loss, batch, execution, seed=seed, scale=scale, watch=True)
 
     actual, exact, storage = watch(candidate), watch(reference), candidate.setup.execution.storage
-    ours, theirs = _by_layer(candidate.weights.tensors), _by_layer(reference.weights.tensors)
-    drift = {name: _ratio((ours[name] - w).norm(), w.norm()) for name, w in theirs.items()}
+    drifted, kept = _by_layer(candidate.weights.tensors), _by_layer(reference.weights.tensors)
+    drift = {name: _ratio((drifted[name] - w).norm(), w.norm()) for name, w in kept.items()}
     return Snapshot(drift, _disagreement(actual, exact), *_underflow(actual, exact, storage))
 
 
@@ -75,42 +74,34 @@ def _ratio(part: Tensor, whole: Tensor) -> float:
 
 
 def _disagreement(actual: Pass, exact: Pass) -> dict[str, float]:
-    found = {n: actual.gradients.get(n, torch.zeros_like(g)) for n, g in exact.gradients.items()}
-    ours, theirs = _by_layer(found), _by_layer(exact.gradients)
-    least = _TRUE_ZERO * max((float(g.norm()) for g in theirs.values()), default=0.0)
+    expected = _by_layer(exact.gradients)
+    found = _by_layer({n: actual.gradients.get(n, 0 * g) for n, g in exact.gradients.items()})
+    least = _TRUE_ZERO * max((float(g.norm()) for g in expected.values()), default=0.0)
 
     def one_minus_cosine(a: Tensor, b: Tensor) -> float:
         # In this form it keeps its digits when the cosine is within 1e-16 of 1.
         return float((a / a.norm() - b / b.norm()).square().sum() / 2) if a.any() else 1.0
 
-    return {n: one_minus_cosine(ours[n], g) for n, g in theirs.items() if g.norm() > least}
+    return {n: one_minus_cosine(found[n], g) for n, g in expected.items() if g.norm() > least}
 
 
-def _underflow(actual: Pass, exact: Pass, storage: Format) -> tuple[float, float, str]:
-    pairs = list(_gradient_pairs(actual, exact))
-    least = _TRUE_ZERO * max((float(g.norm()) for _, _, g in pairs), default=0.0)
-    lost, total, worst = 0, 0, (0.0, "")
-    for layer, ours, theirs in pairs:
-        if (size := float(theirs.norm())) <= least:
+def _underflow(actual: Pass, exact: Pass, storage: Format) -> tuple[float, float]:
+    """The share of elements that underflow, and the largest share of a gradient that they held."""
+    found, expected = _all_gradients(actual), _all_gradients(exact)
+    least = _TRUE_ZERO * max((float(g.norm()) for g in expected.values()), default=0.0)
+    lost, total, worst = 0, 0, 0.0
+    for name, true in expected.items():
+        if name not in found or found[name].shape != true.shape or true.norm() <= least:
             continue
-        total += int(theirs.count_nonzero())
-        stored = round_tensor(
-            ours.detach().to(torch.promote_types(ours.dtype, torch.float32)), storage
-        )
-        small = theirs[stored == 0]
+        wide = torch.promote_types(found[name].dtype, torch.float32)
+        small = true[round_tensor(found[name].detach().to(wide), storage) == 0]
         small = small[small.abs() < storage.min_normal]  # else a ReLU flipped, or terms cancelled
-        lost += int(small.count_nonzero())
-        if (energy := (float(small.norm()) / size) ** 2) > 1.01 * worst[0]:
-            worst = energy, layer
-    return lost / max(total, 1), *worst
+        lost, total = lost + int(small.count_nonzero()), total + int(true.count_nonzero())
+        worst = max(worst, float(small.norm() / true.norm()) ** 2)
+    return lost / max(total, 1), worst
 
 
-def _gradient_pairs(actual: Pass, exact: Pass) -> Iterator[tuple[str, Tensor, Tensor]]:
-    """The gradients at layers' outputs from the last to the first, then those of parameters."""
-    ours = {n: g for (n, _), g in zip(actual.outputs, actual.output_gradients, strict=True)}
-    theirs = {n: g for (n, _), g in zip(exact.outputs, exact.output_gradients, strict=True)}
-    pairs = [(name, ours.get(name), g) for name, g in reversed(theirs.items())]
-    pairs += [(layer_of(n), actual.gradients.get(n), g) for n, g in exact.gradients.items()]
-    for layer, a, b in pairs:
-        if a is not None and b is not None and a.shape == b.shape:
-            yield layer, a, b
+def _all_gradients(done: Pass) -> dict[str, Tensor]:
+    """The gradients at the layers' outputs, and those of the parameters."""
+    outputs = zip(done.outputs, done.output_gradients, strict=True)
+    return {layer: g for (layer, _), g in outputs if g is not None} | done.gradients

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from lab.engine.budget.promotion import repeatable
 from lab.errors import LabError
 from lab.files import limits, read_tensors
 from lab.requests import Training
 from lab.training import models
-from lab.training.layers import Block, ConvBn
+from lab.training.layers import ConvBn, ResidualLayer
 from lab.training.passes import Batch, Loss
-from lab.verdict.promotion import repeatable
 
 _BOX_PIXELS = 12
 _MOST_HELD_OUT = 1000
@@ -179,7 +179,7 @@ def _named(**layers: nn.Module) -> nn.Module:
 _TASKS: dict[str, Callable[[Training, torch.Generator], Task]] = {
     "digits": _digits,
     "conv_bn": _imitation(lambda: _named(conv_bn=ConvBn(8, 8)), (8, 8, 8), 512),
-    "residual_block": _imitation(lambda: _named(block=Block(8)), (8, 8, 8), 512),
+    "residual_block": _imitation(lambda: _named(block=ResidualLayer(8)), (8, 8, 8), 512),
     "boxes": _boxes,
     "dense": _imitation(lambda: models.dense_predictor(2, 32, 0.002), (2, 12, 12), 32 * 144),
     "one_conv": _one_conv,

@@ -8,10 +8,11 @@ candidate's rounding would hide it.
 import copy
 import math
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -62,6 +63,12 @@ _SWITCHES = {"nesterov": "Nesterov momentum", "always_adapt": "Lamb's always_ada
 _NUMBERS = {"lr": "learning_rate", "eps": "epsilon", "weight_decay": "weight_decay"}
 _NUMBERS |= {name: name for name in ("momentum", "dampening", "beta1", "beta2")}
 
+_UNKNOWN = Cause(name="unknown", text="no known difference between optimisers explains it", fit=0)
+_FIX_ITS_USE = "Both sides set it alike, so look at how the candidate's update uses it."
+_FIX_GRADIENTS = "Take out the loss scale first, and then clip and average as the reference does."
+
+Suspects = Iterable[tuple[Cause, Tensor]]  # each with the residual that it would leave
+
 
 @dataclass(frozen=True, slots=True)
 class WrongUpdate:
@@ -78,14 +85,15 @@ class Update:
 
     before: Tensor
     state: dict[str, Any]  # the optimiser's before it, by parameter
-    gradients: dict[str, Tensor]
+    gradients: Mapping[str, Tensor]
     rate: float
     after: Tensor
 
-    def difference(self, weights: Weights) -> Tensor:
+    def difference(self, weights: Weights, clip_norm: float | None, scale: float = 1.0) -> Tensor:
         """How far from the reference's another optimiser's update lands."""
         weights.vector.copy_(self.before)
-        weights.update({name: g.clone() for name, g in self.gradients.items()}, self.rate)
+        gradients = {name: scale * gradient for name, gradient in self.gradients.items()}
+        weights.update(gradients, self.rate, clip_norm=clip_norm and scale * clip_norm)
         return weights.vector - self.after
 
 
@@ -94,33 +102,23 @@ def await_update(reference: Learner) -> Callable[[], Update]:
     weights, rate = reference.weights, reference.rate
     before, states = weights.vector.clone(), weights.optimiser.state
     state = {name: copy.deepcopy(states[t]) for name, t in weights.tensors.items() if t in states}
-
-    def update() -> Update:
-        gradients = {n: t.grad for n, t in weights.tensors.items() if t.grad is not None}
-        return Update(before, state, gradients, rate, weights.vector.clone())
-
-    return update
+    return lambda: Update(before, state, weights.gradients, rate, weights.vector.clone())
 
 
 class Shadow:
     """A candidate's optimiser, following the reference until a wrong update is explained."""
 
-    def __init__(self, reference: Learner, make: MakeOptimiser) -> None:
-        self.reference = reference
-        self.weights = self._weights_for(make)
+    def __init__(self, reference: Learner, candidate: Learner) -> None:
+        self.reference, self.candidate = reference, candidate
+        self.weights = self._weights_for(candidate.setup.optimiser)
         self.wrong: WrongUpdate | None = None
         self.is_settled = False
         self._recent: deque[tuple[Update, Tensor]] = deque(maxlen=2 * _MORE_STEPS)
 
-    @property
-    def settings(self) -> dict[str, Any]:
-        """Those of the reference's optimiser."""
-        weights = self.reference.weights
-        return _spread(weights.optimiser.param_groups[0]) | {"lr": weights.first_rates[0]}
-
     def follow(self, update: Update) -> None:
         """Make the update that the reference has just made."""
-        residual, step = update.difference(self.weights), self.reference.steps
+        residual = update.difference(self.weights, self.candidate.clip_norm)
+        step = self.reference.steps
         self._recent.append((update, residual))
         size, moved = float(residual.norm()), float((update.after - update.before).norm())
         noise = torch.finfo(torch.float64).eps * float(update.after.norm())
@@ -142,29 +140,51 @@ class Shadow:
             if "betas" in group:
                 group["betas"] = settings["beta1"], settings["beta2"]
         weights.first_rates = [group["lr"] for group in groups]
-        return torch.cat([update.difference(weights) for update, _ in self._recent])
+        clip_norm = changes.get("clip_norm", self.reference.clip_norm)
+        scale = changes.get("gradient_scale", 1.0)
+        return torch.cat([u.difference(weights, clip_norm, scale) for u, _ in self._recent])
+
+    @property
+    def least_norm(self) -> float:
+        """The smallest norm of the recent gradients."""
+        return min(float(self.weights.join(u.gradients).norm()) for u, _ in self._recent)
 
     def _cause(self) -> Cause:
-        return _explain(self, torch.cat([residual for _, residual in self._recent]))
+        if self.candidate.setup.optimiser is self.reference.setup.optimiser:
+            return _other_clipping(self.candidate)
+        residual = torch.cat([residual for _, residual in self._recent])
+        declared, wanted = _settings(self.weights), _settings(self.reference.weights)
+        shared = {key for key in (*_SWITCHES, *_NUMBERS) if declared.get(key) == wanted.get(key)}
+        # Under Adam, gradients of another scale act as another epsilon would, and under SGD as
+        # another rate. So a setting that both sides share is suspected last.
+        likely = chain(
+            _other_formulas(self),
+            _other_settings(self, residual, {*_SWITCHES, *_NUMBERS} - shared),
+            _other_gradients(self, residual),
+        )
+        if cause := _best(likely, residual):
+            return cause
+        cause = _best(_other_settings(self, residual, shared), residual)
+        return cause.model_copy(update={"fix": _FIX_ITS_USE}) if cause else _UNKNOWN
 
     def _weights_for(self, make: MakeOptimiser) -> Weights:
         return Weights(self.reference.weights.tensors, make, self.reference.setup.policy, FLOAT64)
 
 
-def _explain(shadow: Shadow, residual: Tensor) -> Cause:
-    """The suspect whose own difference is most like the residual. Of equals, the first."""
-    best = Cause(name="unknown", text="no known difference between optimisers explains it", fit=0)
-    for cause, difference in _suspects(shadow, residual):
+def _best(suspects: Suspects, residual: Tensor) -> Cause | None:
+    """The suspect that explains the residual best, if any does. Of equals, the first."""
+    best = None
+    for cause, difference in suspects:
         fit = 1 - float((difference - residual).norm() / residual.norm()) ** 2
-        if fit > max(best.fit, _EXPLAINS):
+        if fit > (best.fit if best else _EXPLAINS):
             best = cause.model_copy(update={"fit": fit})
         if fit > 1 - 1e-9:
             break
     return best
 
 
-def _suspects(shadow: Shadow, residual: Tensor) -> Iterator[tuple[Cause, Tensor]]:
-    settings = shadow.settings
+def _other_formulas(shadow: Shadow) -> Suspects:
+    settings = _settings(shadow.reference.weights)
     shared: dict[str, Any] = {
         k: settings[k] for k in ("lr", "beta1", "beta2", "eps", "weight_decay") if k in settings
     }
@@ -174,21 +194,50 @@ def _suspects(shadow: Shadow, residual: Tensor) -> Iterator[tuple[Cause, Tensor]
             with suppress(KeyError):  # the reference's state is of another kind
                 difference = shadow.attempt(partial(rule, convention=convention), **kept)
                 yield Cause(name=name, text=text), difference
+
+
+def _other_settings(shadow: Shadow, residual: Tensor, keys: Collection[str]) -> Suspects:
+    settings = {k: v for k, v in _settings(shadow.reference.weights).items() if k in keys}
     for name in _SWITCHES.keys() & settings.keys():
         text = f"it behaves as if {_SWITCHES[name]} were {'off' if settings[name] else 'on'}"
         yield Cause(name=name, text=text), shadow.attempt(None, **{name: not settings[name]})
     for key, name in _NUMBERS.items():
         if isinstance(settings.get(key), int | float):
             with suppress(ArithmeticError, ValueError, KeyError):  # no usable value is near
-                value = _estimate(shadow, key, residual)
+                value = _estimate(shadow, key, settings[key], residual)
                 text = f"it behaves as if {name.replace('_', ' ')} were {value:.3g}"
                 cause = Cause(name=name, text=text, estimate=value)
                 yield cause, shadow.attempt(None, **{key: value})
 
 
-def _estimate(shadow: Shadow, key: str, residual: Tensor) -> float:
-    """The value of one setting that best gives the residual, by Gauss-Newton."""
-    value = float(shadow.settings[key])
+def _other_gradients(shadow: Shadow, residual: Tensor) -> Suspects:
+    """The reference's optimiser on gradients that are scaled, or clipped to another norm."""
+    for key, start, how in (
+        ("gradient_scale", 1.0, "multiplied by"),
+        ("clip_norm", shadow.least_norm / 2, "clipped to a norm of"),
+    ):
+        with suppress(ArithmeticError):
+            value = _estimate(shadow, key, start, residual)
+            text = f"it behaves as if its gradients were {how} {value:.3g}"
+            yield _gradient_scale(text, value), shadow.attempt(None, **{key: value})
+
+
+def _other_clipping(candidate: Learner) -> Cause:
+    """The cause for a candidate that differs from the reference only in how it clips."""
+    if (norm := candidate.clip_norm) is None:
+        return _gradient_scale("its gradients are not clipped, and the reference's are", None)
+    text = f"its gradients are clipped to a norm of {norm:.3g}"
+    if candidate.setup.policy.clip_scaled:
+        text += f", as that is done before their loss scale of {candidate.scale.value:g} is removed"
+    return _gradient_scale(text, norm)
+
+
+def _gradient_scale(text: str, estimate: float | None) -> Cause:
+    return Cause(name="gradient_scale", text=text, estimate=estimate, fix=_FIX_GRADIENTS)
+
+
+def _estimate(shadow: Shadow, key: str, value: float, residual: Tensor) -> float:
+    """The value of one setting that best gives the residual, by Gauss-Newton from a first one."""
     for _ in range(40):
         step = 1e-5 * value or 1e-12
         here = shadow.attempt(None, **{key: value})
@@ -198,6 +247,11 @@ def _estimate(shadow: Shadow, key: str, residual: Tensor) -> float:
         if not abs(change) > 1e-6 * value:
             break
     return value if value > 1e-30 else 0.0
+
+
+def _settings(weights: Weights) -> dict[str, Any]:
+    """The settings that an optimiser began with."""
+    return _spread(weights.optimiser.param_groups[0]) | {"lr": weights.first_rates[0]}
 
 
 def _spread(group: Mapping[str, Any]) -> dict[str, Any]:

@@ -68,7 +68,7 @@ def _offer_reproducer(request: Request, key: str) -> None:
         "**It holds real weights and inputs.**"
     )
     visitor, stamp = session.tab().visitor, stamp_of(request.to_dict().values())
-    job, place = Job(request, session.uploads(), stamp, reproducer.run), st.empty()
+    job, place = Job(request, session.place().uploads, stamp, reproducer.run), st.empty()
     if job.key not in visitor.jobs and not place.button("Make it", key=f"{key}.reproducer"):
         return
     job = visitor.take(job)

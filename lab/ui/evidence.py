@@ -1,5 +1,8 @@
 """Any Result on a page: the answer, the candidates, and a tab for each kind of evidence."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import plotly.graph_objects as go
 import streamlit as st
 
@@ -26,8 +29,8 @@ def show_answer(result: Result) -> None:
 
 
 def preview(result: Result, key: str) -> None:
-    """The answer and first charts of a run that goes on, with nothing to click."""
-    st.html(markup.stacked(markup.answer(result)))
+    """The first charts of a run that goes on, with no verdict's mark and nothing to click."""
+    show_help(result.answer)
     part = next((part for part in sections(result) if isinstance(part, Exhibits)), None)
     if part:
         _exhibits(result, [e for e in part.exhibits if not isinstance(e, Table)], key)
@@ -39,15 +42,15 @@ def show_tabs(result: Result, key: str) -> None:
     measure_width(key)
     parts = sections(result)
     labels = {_label(part): part for part in parts}
-    extras = [_CAUSES] * bool(result.candidates or result.notes) + [_REPRODUCE] * bool(
-        result.request
-    )
-    if not (names := [*labels, *extras]):
+    names = list(labels)
+    if result.candidates or result.notes:
+        names.append(_CAUSES)
+    if result.request:
+        names.append(_REPRODUCE)
+    if not names:
         return
     first = _label(opening(parts)) if parts else None
-    for name, tab in zip(
-        names, st.tabs(names, default=first, key=f"{key}.tab", on_change="rerun"), strict=True
-    ):
+    for name, tab in zip(names, _tabs(names, first, f"{key} among {names}"), strict=True):
         if not tab.open:
             continue
         with tab:
@@ -62,6 +65,16 @@ def show_tabs(result: Result, key: str) -> None:
                     st.html(markup.causes_and_notes(result))
                 case None:
                     _reproduce(result, key)
+
+
+def _tabs(names: list[str], first: str | None, key: str) -> Sequence[Any]:
+    """Streamlit forgets the open one during a run, so it is kept for the next with these tabs."""
+    state, chosen, default = st.session_state, f"{key} chosen", f"{key} default"
+    if key not in state:
+        state[default] = state.get(chosen, first)
+    return st.tabs(
+        names, default=state[default], key=key, on_change=lambda: state.update({chosen: state[key]})
+    )
 
 
 def _label(part: Section) -> str:
@@ -109,7 +122,7 @@ def _exhibit(result: Result, exhibit: Exhibit, key: str, room: int) -> None:
 def _network(result: Result, network: Network, figure: go.Figure, key: str) -> None:
     chart = show_figure(figure, key, network.title, on_select="rerun", selection_mode="points")
     mapped = mapped_tensors(result)
-    show_help(network.help + " Click a node to see its heatmap." * bool(mapped))
+    show_help(f"{network.help} Click a node to see its heatmap." if mapped else network.help)
     for point in chart["selection"]["points"][:1]:
         if (name := point.get("customdata")) in mapped:
             show_heatmaps(result, {name: mapped[name]}, f"{key}.node")

@@ -64,6 +64,7 @@ def _choose_measure(tensors: Candidates, key: str) -> Measure:
         required=True,
         format_func=lambda measure: heatmaps.MEASURES[measure].name,
         key=f"{key}.measure.{len(offered)}",
+        persist_state="page",
         label_visibility="collapsed",
     )
 
@@ -85,6 +86,7 @@ def _choose_plane(tensor: TensorDiff, worst: Element | None, key: str) -> Plane:
                 value=None,
                 placeholder="the worst of all",
                 key=held[axis],
+                persist_state="page",
             )
             for axis in held
         }

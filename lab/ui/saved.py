@@ -6,33 +6,39 @@ import streamlit as st
 
 from lab.errors import LabError
 from lab.files.requests import parse_request
+from lab.jobs.uploads import Uploads
 from lab.requests import Request
 from lab.results import Result, saved
-from lab.ui import session, uploads
+from lab.ui import session
+from lab.ui.uploads import Box
 
-_SUFFIXES = (saved.SUFFIX, ".toml", ".json")
 _FIELD = "run"
 
 
 def ask_for_run() -> Result | Request | None:
     """Draw the box, and give what its file holds. Files that a request names are left unopened."""
-    title, name = "A saved run, or a request file", st.query_params.get(_FIELD, "")
-    about = "Every page offers its run under Save as, and its request under Reproduce."
-    uploads.upload_box(title, about, _SUFFIXES, "open", name, _receive)
-    if name and uploads.require(name) and (folder := session.uploads()):
-        return _opened(folder.name, name)
+    with session.showing() as place:
+        box = Box(
+            name=_FIELD,
+            title="A saved run, or a request file",
+            help="Every page offers its run under Save as, and its request under Reproduce.",
+            suffixes=(saved.SUFFIX, ".toml", ".json"),
+            wanted=place.settings.get(_FIELD, ""),
+            settings_with=lambda name: {_FIELD: name} if name else {},
+        )
+        box.draw()
+    if box.wanted and (name := box.path()) and place.uploads:
+        return _opened(place.uploads.id, name, place.uploads)
     return None
 
 
-def _receive(files: uploads.Files) -> None:
-    folder = uploads.copied(None) if files else None
-    session.go_to({_FIELD: uploads.add(folder, _FIELD, files)} if folder else {}, folder)
-
-
 @st.cache_resource(scope="session", max_entries=1, show_spinner="Opening")
-def _opened(folder: str, name: str) -> Result | Request:
-    path = Path(folder, name)
-    try:
-        return saved.load(path) if saved.is_saved_run(path) else parse_request(path.read_bytes())
-    except LabError as error:
-        raise LabError(str(error).replace(str(path), name)) from None
+def _opened(uploads_id: str, name: str, _uploads: Uploads) -> Result | Request:
+    with _uploads.laid_out() as folder:
+        path = Path(folder, name)
+        try:
+            if saved.is_saved_run(path):
+                return saved.load(path)
+            return parse_request(path.read_bytes())
+        except LabError as error:
+            raise LabError(str(error).replace(str(path), name)) from None

@@ -1,20 +1,21 @@
 """Whose page this is, and where it stands. A cookie ties a browser to its runs and files."""
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import streamlit as st
 from starlette.datastructures import MutableHeaders
 from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from streamlit.runtime.scriptrunner import get_script_run_ctx
 
 from lab.jobs.scheduler import Scheduler
-from lab.jobs.visitors import Folder, Place, Tab, Visitors, folder_id
+from lab.jobs.uploads import Upload
+from lab.jobs.visitors import Place, Query, Tab, Visitors
 from lab.requests import ConvBnFold
 
-UPLOADS = "uploads"  # in an address. It means nothing to another browser.
 _COOKIE = "numerics-lab-visitor"
-_PAGE, _PLACE = "page", "place"
 
 
 def give_cookie(app: ASGIApp) -> ASGIApp:
@@ -50,35 +51,38 @@ def tab() -> Tab:
     return visitors().open_tab(st.context.cookies.get(_COOKIE) or own)
 
 
-def arrive(page: str) -> None:
-    """Note where the tab is. The menu leads back to a page as it was left."""
-    query, has_moved = st.query_params.to_dict(), st.session_state.get(_PAGE, page) != page
-    st.session_state[_PAGE] = page
-    if has_moved or query != st.session_state.get(_PLACE, Place({}, None)).query:
-        tab().look_away()  # a link or the Back button; only a change of settings ends a run
-    if has_moved and not query and (last := tab().visitor.places.get(page)):
-        st.query_params.from_dict(query := last.query)
-    _note(Place(query, uploads()))
+def arrive(page: str | None = None) -> Place:
+    """Tell the tab what the browser's address is, and give its place. By default on its page."""
+    if _COOKIE not in st.session_state:
+        tab.clear()  # Streamlit's AppTest gives all its sessions one id, and so one cache
+    context, address = get_script_run_ctx(), st.query_params.to_dict()
+    is_history = context is not None and context.is_history_navigation
+    here = tab()
+    here.arrive(page if page is not None else here.page or "", address, is_history)
+    # An interrupted script's change of the address may have been dropped, or have overtaken Back.
+    if address != here.place.query or is_history or len(here.left) > 1:
+        st.query_params.from_dict(here.place.query)
+    return here.place
 
 
-def uploads() -> Folder | None:
-    """The files that the address names, if they are this browser's."""
-    name = st.query_params.get(UPLOADS)
-    return tab().visitor.folder(name) if name else None
+@contextmanager
+def showing() -> Iterator[Place]:
+    """Draw a page's settings. If a widget reports a change meanwhile, they are drawn again."""
+    drawn = arrive()
+    try:
+        yield drawn
+    finally:
+        if place() is not drawn:
+            st.rerun()
 
 
-def query_of(settings: Mapping[str, str], folder: Folder | None) -> dict[str, str]:
-    """The query for these settings, whose files are in this folder."""
-    return {**settings, UPLOADS: folder_id(folder)} if folder else dict(settings)
+def place() -> Place:
+    """The page's settings and uploads."""
+    return tab().place
 
 
-def go_to(settings: Mapping[str, str], folder: Folder | None = None) -> None:
-    """Change the page's settings."""
-    st.query_params.from_dict(query := query_of(settings, folder))
-    _note(Place(query, folder))
-
-
-def _note(place: Place) -> None:
-    st.session_state[_PLACE] = place
-    if _PAGE in st.session_state:
-        tab().visitor.places[st.session_state[_PAGE]] = place
+def go_to(settings: Query, boxes: Mapping[str, Upload] | None = None) -> None:
+    """Change the page's settings. Its boxes keep what they hold, unless `boxes` is given."""
+    here = tab()
+    here.go_to(settings, here.place.boxes if boxes is None else boxes)
+    st.query_params.from_dict(here.place.query)

@@ -1,21 +1,19 @@
-"""The widget that suits a field. Each shows a text and reports a new one; it validates nothing.
-
-Its default is its value too: a browser that missed an interrupted run falls back on the default,
-and would report that as the user's change.
-"""
+"""The widget that suits a field. Each shows a text and reports a new one; it validates nothing."""
 
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import streamlit as st
 
 from lab.report.text import markdown_literal
-from lab.requests import ARITHMETICS, EVIDENCE, Arithmetic
-from lab.ui.fields import Field
+from lab.requests import EVIDENCE
+from lab.requests.fields import UNSET, Field
+from lab.ui import session
 
 _T = TypeVar("_T")
-_UNSET = "not set"
 
 
 class _Widget(NamedTuple):
@@ -25,19 +23,58 @@ class _Widget(NamedTuple):
     arguments: dict[str, Any]
 
 
+@dataclass
+class _Shown:
+    value: Any
+    generation: int = 0
+
+
+def controlled(
+    draw: Callable[..., Any], key: str, value: Any, on_change: Callable[[Any], None]
+) -> None:
+    """Draw a widget whose default is `value`, and report each change that the user makes, once.
+
+    A browser sends all its widgets' values with every click and poll, and may not have heard of
+    the latest yet. So a value that the user did not enter gets a new widget, under a new key.
+    """
+    widgets = session.tab().widgets
+    shown = widgets.setdefault(key, _Shown(value))
+    if shown.value != value:
+        shown = widgets[key] = _Shown(value, shown.generation + 1)
+    key = f"{key} {shown.generation}"
+
+    def report(entered: Any) -> None:
+        if entered != shown.value:
+            shown.value = entered
+            on_change(entered)
+
+    # The value that it returns makes up for a callback that a quick second click cut off.
+    report(draw(key=key, on_change=lambda: report(st.session_state.get(key, shown.value))))
+
+
 def widget(field: Field, key: str, text: str, on_change: Callable[[str], None]) -> None:
     """Draw a field that holds `text`, even a bad one, so that the user can see it and mend it."""
     draw, state, text_of, arguments = _choose(field, text)
     key = f"{key}:{draw.__name__}"
-    if key not in st.session_state or st.session_state[key] != state:
-        st.session_state[key] = state
-    draw(
-        markdown_literal(field.title),
-        key=key,
-        help=_help(field),
-        on_change=lambda: on_change(text_of(st.session_state[key])),
-        **arguments,
-    )
+    typed = session.tab().widgets.get(key)
+    if typed and field.to_value(text_of(typed.value)) == field.to_value(text):
+        state = typed.value  # the same, as the user spelt it
+    labelled = partial(draw, markdown_literal(field.title), help=_help(field), **arguments)
+    controlled(labelled, key, state, lambda entered: on_change(text_of(entered)))
+
+
+def choice(
+    title: str,
+    labels: Mapping[Any, str],
+    key: str,
+    chosen: Any,
+    on_change: Callable[[Any], None],
+    **look: Any,
+) -> None:
+    """A `controlled` choice among labelled values. `chosen` may be None, for none of them."""
+    index = None if chosen is None else list(labels).index(chosen)
+    draw = partial(st.selectbox, title, labels, index, format_func=labels.__getitem__, **look)
+    controlled(draw, key, chosen, on_change)
 
 
 def picker(title: str, labels: Mapping[Any, str], key: str, default: _T, **look: Any) -> _T:
@@ -58,14 +95,9 @@ def picker(title: str, labels: Mapping[Any, str], key: str, default: _T, **look:
     )
 
 
-def graded(name: str) -> str:
-    """An arithmetic's name with the grade of its evidence."""
-    return f"{name} · {ARITHMETICS[name].evidence}"
-
-
 def _help(field: Field) -> str:
     lines = [markdown_literal(field.help)]
-    if _offers_arithmetics(field):
+    if field.offers_arithmetics:
         lines.append("\nAfter an emulated arithmetic stands the grade of its evidence:")
         lines += [f"- **{grade}**: {meaning}" for grade, meaning in EVIDENCE.items()]
     return "\n".join(lines)
@@ -74,7 +106,7 @@ def _help(field: Field) -> str:
 def _choose(field: Field, text: str) -> _Widget:
     if field.options:
         return _several_choices(field, text) if field.several else _one_choice(field, text)
-    placeholder = {"placeholder": _UNSET if field.optional else None}
+    placeholder = {"placeholder": UNSET if field.optional else None}
     if field.types == {bool} and not field.optional and text in ("true", "false"):
         return _Widget(st.checkbox, text == "true", field.to_text, {"value": text == "true"})
     is_whole = re.fullmatch(r"-?\d{1,15}", text) or (field.optional and not text)
@@ -86,7 +118,7 @@ def _choose(field: Field, text: str) -> _Widget:
 
 
 def _one_choice(field: Field, text: str) -> _Widget:
-    arguments = _choices(field, [""] * field.optional, [text])
+    arguments = _choices(field, [""] if field.optional else [], [text])
     arguments["index"] = arguments["options"].index(text)
     return _Widget(st.selectbox, text, field.to_text, arguments)
 
@@ -107,20 +139,6 @@ def _several_choices(field: Field, text: str) -> _Widget:
 def _choices(field: Field, first: list[str], chosen: list[str]) -> dict[str, Any]:
     return {
         "options": list(dict.fromkeys([*first, *field.options, *chosen])),
-        "format_func": lambda text: _label(field, text),
+        "format_func": field.label,
         "accept_new_options": bool(field.types),
     }
-
-
-def _label(field: Field, text: str) -> str:
-    """An option as it is offered."""
-    if isinstance(value := field.item(text), dict):
-        return f"{value.get('name', 'custom')} · user"
-    if text in ARITHMETICS and _offers_arithmetics(field):
-        return graded(text)
-    return text or _UNSET
-
-
-def _offers_arithmetics(field: Field) -> bool:
-    # A list of formats has "fp16" too, but it lacks the arithmetics that are no format.
-    return Arithmetic in field.types or ARITHMETICS.keys() <= field.options.keys()

@@ -8,14 +8,28 @@ import time
 from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from playwright.sync_api import sync_playwright
 
 ROOT = Path(__file__).parents[2]
-LAPTOP = {"width": 1366, "height": 768}
+LAPTOP = {"width": 1280, "height": 768}
 PATIENCE = 120_000  # milliseconds; a cold worker may have to compile its kernels
 PICTURE = "[...document.querySelectorAll('.hm image')].map(i => i.getAttribute('href')).join()"
+CUT_OFF = """() => {  // the tables that scroll sideways, and the texts under a chart's tool bar
+    const all = (within, selector) => [...within.querySelectorAll(selector)];
+    const tables = all(document, '.lab-scroll').filter(t => t.scrollWidth > t.clientWidth + 1);
+    const texts = all(document, '.js-plotly-plot').flatMap(chart => {
+        const bar = chart.querySelector('.modebar').getBoundingClientRect();
+        return all(chart, '.legendtext, .annotation-text').filter(text => {
+            const box = text.getBoundingClientRect();
+            return box.top < bar.bottom - 1 && box.right > bar.left && box.left < bar.right;
+        });
+    });
+    return [...tables.map(table => table.querySelector('table')), ...texts]
+        .map(part => part.ariaLabel ?? part.textContent);
+}"""
 QUIET = [
     "--disable-background-networking",
     "--disable-component-update",
@@ -29,6 +43,7 @@ QUIET = [
 class Server(NamedTuple):
     url: str
     pid: int
+    hold: Path | None = None  # while this file exists, no run gets past its start
 
 
 @contextmanager
@@ -39,11 +54,15 @@ def launch(chromium):
         browser.close()
 
 
-def serve(script=ROOT / "app.py", options=()):
+@contextmanager
+def serve(script=ROOT / "app.py", options=(), **variables):
     """A fresh server. The script's own configuration decides its address."""
-    command = [sys.executable, "-m", "streamlit", "run", str(script), *options]
+    command = [sys.executable, "-m", "tests.app.offline", "run", str(script), *options]
     command += ["--server.headless=true", "--server.port"]
-    return listening(command, env={**os.environ, "PYTHONPATH": str(ROOT)})
+    with TemporaryDirectory() as folder:
+        variables |= {"PYTHONPATH": str(ROOT), "HOLD_RUNS": str(hold := Path(folder, "hold"))}
+        with listening(command, env=os.environ | variables) as server:
+            yield server._replace(hold=hold)
 
 
 @contextmanager
@@ -79,6 +98,11 @@ def settle(page):
     page.wait_for_selector("[data-test-script-state=notRunning]")
     assert not page.locator("[data-testid=stException]").count()
     return page.locator(".lab-answer, [data-testid=stAlertContentError]").first.inner_text()
+
+
+def box(page, title):
+    """The file input of the upload box with this title."""
+    return page.locator(f'[data-testid=stFileUploaderDropzone][aria-label="{title}"] input')
 
 
 def changes_picture(page, action):

@@ -3,12 +3,15 @@
 import os
 import signal
 import time
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
 from lab.errors import LimitError
+from lab.jobs import entry
 from lab.jobs.worker import Worker
-from lab.requests import Settings
+from lab.progress import Cancelled
+from lab.requests import ConvBnFold, Settings
 from lab.results import Result
 
 
@@ -40,6 +43,15 @@ def run_toy(toy, progress):
     return result(Path(toy.file).read_text() if toy.file else str(toy.number))
 
 
+def run_unless_held(request, progress):
+    """The real run, but as slow as a test needs: it waits while a file exists."""
+    is_warm_up = request == ConvBnFold()
+    while Path(os.environ["HOLD_RUNS"]).exists() and not is_warm_up:
+        progress(0.0, "Held")
+        time.sleep(0.1)
+    return entry.run(request, progress)
+
+
 def square(x, progress):
     print("libraries print")
     progress(0.5, "half way")
@@ -56,7 +68,8 @@ def count_for_ever(progress):
 
 
 def hang(progress):
-    progress(0.0, "hanging")
+    with suppress(Cancelled):  # on a busy machine, the order to stop can overtake the report
+        progress(0.0, "hanging")
     time.sleep(600)
 
 

@@ -4,8 +4,10 @@ from streamlit.testing.v1 import AppTest
 from lab.files.requests import parse_request
 from lab.report import reproduce
 from lab.requests import Arithmetic, ConvBnFold, Request, SmoothL1, Training
-from lab.ui.fields import fields_of, to_texts, to_values
+from lab.requests.fields import fields_of, to_texts, to_values
 from lab.ui.site import PAGES
+
+pytestmark = pytest.mark.usefixtures("no_workers")
 
 KINDS = [Request.kinds[kind] for kind in PAGES]
 REQUESTS = {
@@ -36,6 +38,23 @@ def test_a_request_survives_its_address_its_file_and_its_python(name, monkeypatc
 @pytest.mark.parametrize("cls", KINDS)
 def test_every_field_has_help(cls):
     assert [path for path, field in fields_of(cls).items() if not field.help] == []
+
+
+@pytest.mark.parametrize(
+    ("fields", "count"),
+    [
+        ({"kind": "your_model"}, 0),
+        ({"kind": "your_model", "preset": "smollm2"}, 1),
+        ({"kind": "your_model", "file": "a.py", "solution": "b.py"}, 2),
+        ({"kind": "export", "preset": "int8_resnet"}, 1),
+        ({"kind": "conv_bn_fold", "preset": "resnet18"}, 1),
+        ({"kind": "sweep", "base": {"kind": "residual_block", "preset": "resnet18"}}, 1),
+        ({"kind": "sweep", "base": {"kind": "export"}, "axes": {"net": ["resnet18"]}}, 1),
+        ({"kind": "sweep", "base": {"kind": "your_model"}, "axes": {"file": ["a.py", None]}}, 1),
+    ],
+)
+def test_a_request_tells_of_each_download_and_each_file_that_it_would_run(fields, count):
+    assert len(Request.from_dict(fields).effects) == count
 
 
 def form_alone():

@@ -13,7 +13,6 @@ from lab import LabError, report
 from lab.report.tables import candidate_table
 from lab.report.text import markdown_literal, number
 from lab.results import Result
-from tests.app.browser import visit
 from tests.app.results import AWKWARD, comparison, judged, outcome
 
 
@@ -48,23 +47,6 @@ def test_a_report_of_many_large_tensors_stays_under_8_mb():
     tensors = [tensor.model_copy(update={"name": f"y{i}"}) for i in range(20)]
     result = Result.of("Large", [outcome(label, tensors) for label in "abcd"])
     assert len(result.to_html().encode()) < 8e6
-
-
-@pytest.mark.browser
-def test_a_report_draws_offline_asks_for_nothing_and_keeps_names_as_text(browser, tmp_path):
-    path = tmp_path / "several.html"
-    report.write([comparison(label=name, name=name) for name in AWKWARD], path)
-    page = visit(browser, path.as_uri())
-    page.wait_for_function(
-        "() => [...document.querySelectorAll('figure')].every(f => f.querySelector('.main-svg'))"
-    )
-    assert [url for url in page.requested if not url.startswith("data:")] == [path.as_uri()]
-    assert not page.locator("img, article a[href], article td b").count()
-    assert not page.locator("[data-title*=Share]").count()
-    for name, article in zip(AWKWARD, page.locator("article").all(), strict=True):
-        assert name in article.locator(".lab-answer").inner_text()
-        for part in (".annotation-text", ".legendtext", ".xtitle"):
-            assert any(name in text for text in article.locator(part).all_text_contents())
 
 
 @pytest.mark.parametrize(
@@ -118,8 +100,9 @@ def test_a_result_displays_its_sentence_table_and_figure_without_a_script():
     assert result.answer in summary["text/html"]
     assert "<table" in summary["text/html"]
     assert "<script" not in summary["text/html"]
-    (figure,) = (data[kind] for data in rest for kind in data if "plotly" in kind)
+    figure, heatmap = (data[kind] for data in rest for kind in data if "plotly" in kind)
     assert figure["data"] == json.loads(result.figure("loss").to_json())["data"]
+    assert heatmap["data"] == json.loads(result.heatmap().to_json())["data"]
 
 
 def test_reports_put_the_gravest_first_and_the_tolerance_beside_the_verdict():

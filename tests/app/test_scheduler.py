@@ -1,14 +1,14 @@
 import os
 import time
 import weakref
-from pathlib import Path
 
 import pytest
 
 from lab.files import local
 from lab.jobs import scheduler as module
 from lab.jobs.scheduler import Job, Scheduler
-from lab.jobs.visitors import FORGET_AFTER, STOP_AFTER, Tab, Visitor, Visitors, folder_id
+from lab.jobs.uploads import Upload
+from lab.jobs.visitors import FORGET_AFTER, STOP_AFTER, Tab, Visitor, Visitors
 from tests.app.calls import Toy, run_toy
 
 
@@ -77,11 +77,13 @@ def test_a_run_outlives_a_reload_a_link_and_a_change_in_another_tab(visitor):
 
 
 def test_a_stopped_job_keeps_what_it_had_until_it_is_run_again(scheduler, visitor):
-    job = growing(Tab(visitor).take(Job(Toy(endless=True))))
+    tab = Tab(visitor)
+    job = growing(tab.take(Job(Toy(endless=True))))
     scheduler.cancel(job)
     assert job.finished.is_set()
     assert job.partial.answer.startswith("after")
-    assert Tab(visitor).take(Job(Toy(endless=True))) is job
+    finished(tab.take(Job(Toy(number=1))))
+    assert tab.take(Job(Toy(endless=True))) is job
     visitor.forget(job)
     assert Tab(visitor).take(Job(Toy(endless=True))) is not job
 
@@ -121,18 +123,20 @@ def test_visitors_share_no_files_or_results_and_are_forgotten_after_they_leave(s
     visitors, jobs = Visitors(scheduler), []
     for secret in ("mine", "yours"):
         tab = visitors.open_tab(secret)
-        Path((folder := tab.visitor.new_folder()).name, "data.txt").write_text(secret)
-        jobs.append(tab.take(Job(Toy(file="data.txt"), folder)))
+        tab.go_to({}, {"file": Upload.of([("data.txt", secret.encode())])})
+        jobs.append(tab.take(Job(Toy(file="data.txt"), tab.place.uploads)))
     assert [finished(job).result.answer for job in jobs] == ["mine", "yours"]
-    assert visitors.open_tab("mine").visitor.folder(folder_id(folder)) is None
-    assert tab.visitor.folder(folder_id(folder)) is folder
+    assert visitors.open_tab("mine").visitor.place_of(tab.place.query).uploads is None
+    assert tab.visitor.place_of(tab.place.query) == tab.place
 
     tab.look_away()
-    long, path = growing(tab.take(Job(Toy(endless=True)))), Path(folder.name)
-    del folder, jobs
+    long = growing(tab.take(Job(Toy(endless=True))))
+    path = tab.place.boxes["file"].files["data.txt"].path
+    del jobs
     visitors.tidy(time.monotonic() + FORGET_AFTER + 1)
     assert not long.finished.is_set()
     tab.close()
+    del tab
     visitors.tidy(time.monotonic() + STOP_AFTER + 1)
     assert "no page open" in long.error
     assert path.exists()

@@ -126,7 +126,7 @@ def test_huge_inputs_are_refused_before_they_are_made_and_can_be_scaled_down(che
     assert refused.exit_code == 2
     assert "--scale-to" in refused.stderr
     scaled = check("p.py s.py --scale-to 2e5")
-    assert scaled.exit_code == 0
+    assert scaled.exit_code == 0, scaled.output
     assert "batch_size from 4,096 to 16" in scaled.stdout
     assert "height from 1,025 to 17" in scaled.stdout
 
@@ -203,10 +203,10 @@ def test_solutions_find_their_problems_by_number_name_or_folder(tmp_path, monkey
 @pytest.mark.parametrize(
     "request_", [Check(file="a.py"), Sweep(base={"kind": "check"}, axes={"file": ["a.py"]})]
 )
-@pytest.mark.parametrize("door", [running.run, lambda request: forms.link_to(request, "")])
-def test_the_app_refuses_to_run_a_file_for_an_upload_or_a_link(request_, door):
+@pytest.mark.parametrize("entry_point", [running.run, lambda request: forms.link_to(request, "")])
+def test_the_app_refuses_to_run_a_file_for_an_upload_or_a_link(request_, entry_point):
     with pytest.raises(lab.LabError, match="runs a Python file"):
-        door(Request.from_dict(request_.to_dict()))
+        entry_point(Request.from_dict(request_.to_dict()))
 
 
 def test_pytest_writes_a_report_for_each_failed_assertion(tmp_path):
@@ -224,3 +224,13 @@ def test_pytest_writes_a_report_for_each_failed_assertion(tmp_path):
     reports = sorted((tmp_path / "out").iterdir())
     assert [path.name.split("-")[1] for path in reports] == ["test_bare", "test_helper"]
     assert all(str(path) in ran.stdout and "Mismatch" in path.read_text() for path in reports)
+
+
+def test_ignore_on_the_command_line_adds_to_the_file_s_own(tmp_path):
+    (file := tmp_path / "a.py").write_text(
+        "import torch\ninputs = torch.arange(9.0)\ncheck_options = {'ignore': ['*[b]']}\n"
+        "reference = lambda x: {'a': -x, 'b': x + 1, 'c': x + 2}\n"
+        "candidate = lambda x: {'a': -x, 'b': x * 3, 'c': x * 4}\n"
+    )
+    lines = ([], ["--ignore", "output[c]"])
+    assert [CliRunner().invoke(app, ["check", str(file), *x]).exit_code for x in lines] == [1, 0]

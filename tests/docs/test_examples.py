@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from lab.models.mistakes import table
+from lab.engine.causes.mistakes import table
 from lab.ops import op
 from lab.requests import Request
 

@@ -20,6 +20,8 @@ FINDINGS = {
     "7_add_an_op": r"All 4 candidates are rounding.*mismatch: its sigmoid has a slope of 1.702",
     "8_find_a_ports_bug": r"in blocks.17.attn: .*rotary base were 10,000.*the port is rounding",
     "9_plan_a_quantisation": r"gives 1?\d dB.*planned one gives (3[5-9]|4\d) dB, with 100%",
+    "10_one_model_run_another_way": r"layers.1.linear_attn.*temperature of 0.8,.*are 2 times",
+    "11_find_a_ggufs_bug": r"layers.0.self_attn.k_proj.weight: row_order. Mended, it is rounding",
 }
 
 

@@ -64,15 +64,15 @@ def test_the_innermost_name_wins_and_a_star_stands_for_any_text():
     assert found == ["fp16", "fp16", "fp32", "bf16", "fp64"]
 
 
-def test_a_name_that_the_model_lacks_is_refused_at_every_door():
+def test_a_name_that_the_model_lacks_is_refused_at_every_entry_point():
     wrong, model = lab.Precision("bf16", {"midle": "fp32"}), net()
-    for door in (
+    for entry_point in (
         lambda: under(wrong, model)(x()),
         lambda: lab.check(model, model, x(), wrong),
         lambda: lab.train(model, functional.mse_loss, [(x(), x()[:, :8])], candidates=[wrong]),
     ):
         with pytest.raises(lab.LabError, match=r"no part called 'midle'. Did you mean 'middle'"):
-            door()
+            entry_point()
 
 
 def test_a_request_refuses_a_precision_and_does_not_drop_its_overrides():

@@ -25,7 +25,7 @@ from lab.files.requests import read_request
 TOKENS = [b"-1", b"0", b"9" * 20, b"1e999", b"nan", b"null", b"true", b"[]", b"{}", b'""', b"1.5"]
 TOKENS += [b"\xff\xfe", b"\0", *(bytes([mark]) for mark in b"\n\t ,;\"'#[](){}=.|")]
 NAMES = ["a.npy", "a.npz", "a.safetensors", "a.pt", "a.pb", "a.bin", "a.csv", "a.txt"]
-NAMES += ["a.toml", "a.json", "a.lab"]
+NAMES += ["a.toml", "a.json", "a.jsonl", "a.lab"]
 
 
 def write_samples(folder):
@@ -33,7 +33,10 @@ def write_samples(folder):
     np.save(folder / "a.npy", x)
     np.savez(folder / "a.npz", x=x, y=x.T)
     save_file({"x": torch.tensor(x).bfloat16(), "y": torch.ones(1)}, folder / "a.safetensors")
-    torch.save({"x": torch.tensor(x), "n": [torch.ones(2).bfloat16()]}, folder / "a.pt")
+    torch.save(
+        {"x": torch.tensor(x), "n": [torch.ones(2).bfloat16()], "m": [[0.5], [x[0, 1]]]},
+        folder / "a.pt",
+    )
     onnx.save_tensor(onnx.numpy_helper.from_array(x), folder / "a.pb")
     x.tofile(folder / "a.bin")
     (folder / "a.csv").write_text('Title\n;a;b\n0;"1,5";2\n1;3;4e-2\n')
@@ -42,6 +45,7 @@ def write_samples(folder):
         'kind = "sweep"\nseeds = [0, 1]\n[base]\nkind = "smooth_l1"\n[axes]\nbeta = [1.0, 2]\n'
     )
     (folder / "a.json").write_text('{"kind": "diff", "shape": [1, 2], "arithmetic": {"name": "a"}}')
+    (folder / "a.jsonl").write_text('{"t": "a", "p": [null, 0.5], "n": 1}\n' * 2)
     lab.diff(x + 1, x).save(folder / "a.lab")
 
 
@@ -78,8 +82,8 @@ def use(path):
         return read_request(path).to_dict()
     if path.suffix == ".lab":
         return lab.load(path).to_dict()
-    tensors = read_tensors(path, Hints(dtype="fp32" if path.suffix == ".bin" else None))
-    return lab.diff(tensors, tensors)
+    dtype = "fp32" if path.suffix == ".bin" else None
+    return lab.diff(path, read_tensors(path, Hints(dtype=dtype)), dtype=dtype)
 
 
 def fuzz(sample, rounds, seed):

@@ -147,7 +147,7 @@ def test_fp4_is_unpacked_and_a_complex_tensor_spoils_only_itself(sides, name):
         save({"w": W, "turn": torch.tensor([turn])}, side / name)
     result = lab.diff(sides[0] / name, sides[1] / name)
     assert result.verdict == "inconclusive"
-    assert "turn could hold tensors and could not be read" in result.summary()
+    assert [entry.name for entry in result.ledger if entry.status == "open"] == ["turn"]
 
 
 @pytest.mark.parametrize("name", ["last.ckpt", "model_best.pth.tar"])
@@ -161,10 +161,10 @@ def test_a_trainers_checkpoint_in_a_folder_is_compared(sides, name):
 def test_clutter_is_skipped_and_named(sides):
     clutter = {
         "vocab.txt": "[PAD]\nthe\n1\n2\nof\n1990\nand\n",
-        "empty.txt": "",
+        "LICENSE": "Free.",
         "log.txt": "1 0.5\n2 0.4 0.3\n",
-        "train.txt": "epoch 1 loss 0.5\nepoch 2 loss 0.4\n",
-        "words.json": json.dumps({f"word{i}": i for i in range(999)}),
+        "train_log.txt": "epoch 1 loss 0.5\nepoch 2 loss 0.4\n",
+        "vocab.json": json.dumps({f"word{i}": i for i in range(999)}),
         "config.json": '{"layers": 2, "width": 8}',
     }
     for number, side in enumerate(sides):
@@ -181,14 +181,10 @@ def test_clutter_is_skipped_and_named(sides):
     ("name", "first", "second"),
     [
         ("model.h5", b"\x89HDF\0\1", b"\x89HDF\0\2"),
-        ("y.json", b"[[0.5, 1.5]]", b"[[0.5, 2.5]]"),
-        (
-            "out.json",
-            b'{"name": "a b c d", "y": [0.5, 1.5]}',
-            b'{"name": "a b c d", "y": [0.5, 2.5]}',
-        ),
+        ("y.json", b"[[0.5, 1.5]", b"[[0.5, 2.5]]"),
+        ("y.out", b"y: [0.5, 1.5]", b"y: [0.5, 2.5]"),
         ("y.bin", bytes(8), bytes(7) + b"\1"),
-        ("y.npy", b"", b"\x93NUMPY"),
+        ("y.npy", b"\x93", b"\x93NUMPY"),
         ("y.txt", b"", b"0.5 1.5"),
         ("y.csv", b"0.5,1\n2,oops\n", b"0.5,1\n2,3\n"),
     ],
@@ -208,7 +204,9 @@ def test_an_unread_file_with_no_partner_is_in_the_sentence(sides):
     for side in sides:
         np.save(side / "x.npy", X)
     (sides[0] / "tf_model.h5").write_bytes(bytes(9) + b"\1")
-    assert lab.diff(*sides).summary().endswith("(not read: tf_model.h5).")
+    assert lab.diff(*sides)
+    assert "not read: tf_model.h5" in lab.diff(*sides).summary()
+    assert lab.diff(*reversed(sides)).verdict == "inconclusive"
     assert not lab.diff(*sides, same_names=True)
 
 

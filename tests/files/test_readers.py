@@ -1,5 +1,6 @@
 """Each format is written by its own library and read by ours."""
 
+import tracemalloc
 from collections import Counter, OrderedDict
 
 import ml_dtypes
@@ -9,8 +10,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+import lab
 from lab import LabError
-from lab.files import Hints, layout, read_tensors
+from lab.files import Hints, folders, layout, read_tensors
 
 VALUES = np.array([[0.5, -1.5, 3.0], [0.0, 0.25, -6.0]])
 TORCH_TYPES = [torch.float64, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2]
@@ -32,6 +34,21 @@ def test_numpy_files_keep_their_values_and_type(tmp_path, dtype, order):
     for found in (only(tmp_path / "a.npy"), read_tensors(tmp_path / "a.npz")["layer/x"]):
         assert found.dtype.name == array.dtype.name
         assert found.astype(float).tolist() == array.astype(float).tolist()
+
+
+def test_a_large_folder_stays_on_the_disk(tmp_path, monkeypatch):
+    monkeypatch.setattr(folders, "_MAP_FOLDERS_FROM", 1 << 20)
+    values = np.arange(1 << 18, dtype=np.float32)
+    np.save(tmp_path / "a.npy", values)
+    np.savez(tmp_path / "b.npz", x=values)
+    torch.save({"x": torch.tensor(values)}, tmp_path / "c.pt")
+    save_file({"x": torch.tensor(values)}, tmp_path / "d.safetensors")
+    tracemalloc.start()
+    found = read_tensors(tmp_path)
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held < values.nbytes / 2
+    assert [bool(lab.diff(each, values, rtol=0)) for each in found.values()] == [True] * 4
 
 
 def test_an_fp8_type_that_numpy_did_not_record_must_be_given(tmp_path):
@@ -114,7 +131,7 @@ def test_a_folder_names_tensors_by_their_files_and_joins_shards(tmp_path):
     (tmp_path / "sub").mkdir()
     np.save(tmp_path / "sub" / "x.npy", VALUES)
     np.savez(tmp_path / "pack.npz", y=VALUES)
-    save_file({"w": torch.ones(1)}, tmp_path / "model-00001-of-00002.safetensors")
+    save_file({"w": torch.ones(1)}, tmp_path / "model-00001-of-00001.safetensors")
     for clutter in ("README.txt", "config.json", "._x.npy"):
         (tmp_path / clutter).write_text("not a tensor")
     assert sorted(read_tensors(tmp_path)) == ["pack/y", "sub/x", "w"]

@@ -31,6 +31,9 @@ def test_every_encoding_and_line_end_gives_the_same_request(text, newline, encod
         (TOML.replace("beta", "betta"), "Did you mean 'beta'"),
         ('[{"kind": "smooth_l1"}]', "not a list"),
         ("a = " + "[" * 5000, "nested too deeply"),
+        pytest.param("a." * 30_000 + "a = 1", "nested too deeply", id="a long key"),
+        pytest.param("[" + "'a' . " * 9000 + "a]", "nested too deeply", id="a long title"),
+        ('{"verdict": "rounding", "summary": "Rounding."}', "It is a report"),
     ],
 )
 def test_a_slip_is_named_with_its_line_and_cure(text, words):

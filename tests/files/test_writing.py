@@ -40,6 +40,14 @@ def test_a_link_and_a_mode_survive_a_write(tmp_path):
     assert (target.read_bytes(), target.stat().st_mode & 0o777) == (b"new", 0o600)
 
 
+def test_a_read_only_file_stays(tmp_path):
+    (path := tmp_path / "golden").write_bytes(b"earlier")
+    path.chmod(0o444)
+    with pytest.raises(LabError, match="read-only"):
+        atomic_write(path, b"new")
+    assert path.read_bytes() == b"earlier"
+
+
 @pytest.mark.parametrize("name", ["", "missing/a"])
 def test_a_place_that_cannot_be_written_is_named(tmp_path, name):
     with pytest.raises(LabError, match="Cannot write"):

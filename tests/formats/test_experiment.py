@@ -1,10 +1,12 @@
+import re
+
 import numpy as np
 import pytest
 import torch
 
 import lab
 from lab.experiments.format_ranges import fit
-from lab.formats import BLOCK_FORMATS
+from lab.formats import BLOCK_FORMATS, FORMATS
 from lab.requests import Formats
 
 
@@ -22,6 +24,24 @@ def test_the_scale_that_the_answer_names_cures_the_underflow():
     assert "fp16 is too narrow" in result.summary()
     assert "2^27 cures" in result.summary()
     assert run(preset="loss_scaling").verdict == "rounding"
+
+
+@pytest.mark.parametrize("first_scale", [1, 2.0**-20, 3, 2.0**-120])
+def test_the_scale_that_is_advised_can_be_typed_in_as_it_stands(first_scale):
+    (advised,) = re.findall(r"a scale of (\S+)", run(formats="fp16", scale=first_scale).answer)
+    assert run(formats="fp16", scale=advised).verdict == "rounding"
+
+
+def test_a_format_that_zeroes_many_values_does_not_fit_whatever_its_snr():
+    draw = np.random.default_rng(0)
+    second_moments = 2 ** draw.normal(-25, 6, 2**14)
+    lost = fit(second_moments, FORMATS["fp16"])
+    assert lost.snr_db > lost.best_snr_db - 6
+    assert (lost.underflow > 0.45, lost.holds) == (True, False)
+    assert not fit(np.append(second_moments, np.zeros(2**20)), FORMATS["fp16"]).holds
+    bell = draw.normal(size=2**14)
+    for format in (FORMATS["e4m3"], FORMATS["e2m1"], *BLOCK_FORMATS.values()):
+        assert fit(bell, format).holds, format.name
 
 
 def test_the_other_presets_show_what_they_say():
@@ -67,6 +87,8 @@ def test_a_sequential_fp16_sum_stalls_where_a_pairwise_one_does_not():
     errors = {series.label: series.y[-1] for series in result.exhibit("sums_positive").series}
     assert errors["fp16-sequential"] > 0.1 > 1e-3 > max(errors["fp16-pairwise"], errors["mine"])
     assert rows(result, "accumulators")["mine"][0] == "user"
+    for report in (result.to_markdown(), result.to_csv()):
+        assert "mine, summing" in report
     assert lab.run(result.request).to_dict() == result.to_dict()
 
 

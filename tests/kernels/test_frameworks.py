@@ -73,9 +73,9 @@ def test_a_numpy_candidate_sees_bfloat16_and_strides_and_has_no_gradient():
 
     result = lab.check(candidate, torch.exp, randn(4, 8, dtype=torch.bfloat16, grad=True).T)
     assert result.verdict == "rounding"
-    assert "only its outputs were judged" in result.summary()
+    assert result.ledger[-1].allowance == "no_backward"
     assert lab.check(candidate, torch.exp, randn(4, 8).numpy()[:, ::2])
-    assert {("bfloat16", (2, 16)), ("float32", (32, 8))} == set(seen)
+    assert {("bfloat16", (2, 16)), ("float32", (32, 8))} == {s for s in seen if s[0] != "float64"}
 
 
 def test_what_a_numpy_reference_writes_in_place_is_judged():
@@ -159,7 +159,7 @@ def test_a_custom_op_runs_in_its_own_dtype_alone_and_its_backward_is_judged():
         return torch.from_numpy(np.sin(x.detach().numpy()))
 
     x = randn(64, grad=True)
-    assert "only its outputs were judged" in lab.check(sine, torch.sin, x).summary()
+    assert lab.check(sine, torch.sin, x).ledger[-1].allowance == "no_backward"
     assert seen == {torch.float32}
     sine.register_autograd(
         lambda ctx, gradient: -gradient * ctx.saved_tensors[0].cos(),

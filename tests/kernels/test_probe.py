@@ -192,7 +192,17 @@ def test_one_seed_gives_one_search_and_nothing_is_left_changed():
     assert not torch.equal(runs[0], runs[2])
     assert torch.equal(x, randn(4, 8))
     assert torch.equal(state, torch.get_rng_state())
-    assert not torch.are_deterministic_algorithms_enabled()
+
+
+def test_a_probe_runs_the_kernels_that_the_user_would():
+    was_deterministic = set()
+
+    def candidate(x):
+        was_deterministic.add(torch.are_deterministic_algorithms_enabled())
+        return x * 2
+
+    assert lab.probe(candidate, lambda x: x * 2, randn(8), **only("signs"))
+    assert was_deterministic == {False}
 
 
 def test_masked_positions_are_left_out_at_every_size():

@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
+from transformers import MistralConfig, MistralForCausalLM
 
 import lab
 from benchmarks.architectures import with_fault
@@ -51,7 +52,7 @@ def test_a_folder_of_some_layers_under_other_names_and_in_float32(factor, culpri
     assert (bool(result), result.culprit) == (culprit is None, culprit), result
     if result:
         assert "every value is bf16" in result.summary()
-        assert "nothing after l_out-2 was judged" in result.summary()
+        assert "the dumps end at l_out-2" in result.summary()
 
 
 @pytest.mark.parametrize(
@@ -77,7 +78,7 @@ def test_a_last_dump_that_is_like_nothing_is_no_pass():
     some = {"a": dumps()["model.layers.0"], "b": torch.randn(1, 24, 64).to(BF16)}
     result = lab.check(some, *model())
     assert result.verdict == "inconclusive"
-    assert "b is like no tensor" in result.summary()
+    assert [entry.name for entry in result.ledger if entry.status == "open"] == ["b"]
 
 
 @pytest.mark.parametrize(
@@ -104,3 +105,61 @@ def test_an_output_that_lacks_the_last_step_is_not_taken_for_an_earlier_tensor()
     layer, x = torch.nn.Linear(32, 32), torch.randn(8, 32)
     whole, short = torch.nn.Sequential(layer, torch.nn.Tanh()), torch.nn.Sequential(layer)
     assert lab.check(lab.record(short, x), whole, x).verdict == "mismatch"
+
+
+def test_a_dump_called_logits_that_has_the_hidden_size_is_no_pass():
+    reference, inputs = model()
+    hidden = lab.record(reference, inputs)["model.norm"]
+    result = lab.check({"logits": hidden}, reference, inputs)
+    assert result.verdict == "inconclusive"
+    assert "no output has its shape" in result.answer
+
+
+class Detector(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.classes, self.box = torch.nn.Linear(16, 6), torch.nn.Linear(16, 4)
+
+    def forward(self, x):
+        return {"logits": self.classes(x), "boxes": self.box(x).sigmoid()}
+
+
+@pytest.mark.parametrize(
+    ("name", "finish", "status"),
+    [
+        ("pred_boxes", torch.sigmoid, "judged"),
+        ("pred_boxes", torch.clone, "open"),
+        ("box", torch.clone, "exempt"),
+        ("classes", None, "exempt"),
+    ],
+)
+def test_each_output_is_in_the_ledger_though_another_was_dumped(name, finish, status):
+    torch.manual_seed(0)
+    model, x = Detector().requires_grad_(False), torch.randn(12, 16)
+    dumps = {"logits": model.classes(x), name: finish(model.box(x)) if finish else model.classes(x)}
+    ledger = {entry.name: entry.status for entry in lab.check(dumps, model, x).ledger}
+    assert ledger["output[boxes]"] == status
+
+
+@pytest.mark.parametrize("name", ["probs", "a_copy_that_comes_first", "rank1/hidden"])
+def test_a_dump_that_cannot_lead_to_the_output_is_not_excused_by_it(name):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.Linear(16, 24))
+    x = torch.randn(12, 16)
+    dumps = {"rank0/hidden": model[0](x).detach(), "logits": model(x).detach()}
+    unlike = torch.rand_like(dumps["rank0/hidden" if "hidden" in name else "logits"])
+    result = lab.check(dict(sorted({**dumps, name: unlike}.items())), model, x)
+    assert [entry.name for entry in result.ledger if entry.status == "open"] == [name]
+
+
+def test_a_fault_in_every_block_is_placed_in_the_first_though_all_norms_are_alike():
+    torch.manual_seed(1)
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "vocab_size": 96}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.1}
+    reference = MistralForCausalLM(MistralConfig(sliding_window=8, **sizes, **heads)).eval()
+    port = MistralForCausalLM(MistralConfig(sliding_window=None, **sizes, **heads)).eval()
+    port.load_state_dict(reference.state_dict())
+    taps = lab.record(port.half(), ids := torch.randint(96, (1, 20)))
+    layers = ("model.layers.0", "model.layers.1", "model.norm", "lm_head")
+    result = lab.check({f"dump{i}": taps[name] for i, name in enumerate(layers)}, reference, ids)
+    assert (result.culprit, result.causes[0].name) == ("dump0", "sliding_window")

@@ -53,7 +53,9 @@ def test_a_porting_bug_is_placed_and_named(name):
     assert result.verdict == "mismatch"
     is_layout = bug.cause == "permuted_weight"
     assert result.culprit in (bug.submodule, bug.submodule.rpartition(".")[0] * is_layout), result
-    assert result.causes[0].name == (bug.cause or result.causes[0].name), result
+    # A bug that is no known mistake may be described, but must not be blamed on precision.
+    if bug.cause:
+        assert result.causes[0].name == bug.cause, result
     assert result.causes[0].name not in ("coarser_arithmetic", "unstable", "overflow")
     assert result.causes[0].fix
 
@@ -141,7 +143,8 @@ def test_a_scale_that_moves_between_layers_is_no_fault_unless_some_is_left(dtype
     moved[2].weight.data /= back
     result = lab.check(moved.to(dtype), stack(), x)
     assert result.verdict == verdict
-    assert ("undo a difference in 0" in result.summary()) == bool(result)
+    assert {e.name for e in result.ledger if e.allowance == "judged_together"} >= {"0"}
+    assert result.culprit == (None if result else "2")
 
 
 @pytest.mark.parametrize("is_undone", [True, False])
@@ -194,9 +197,3 @@ def test_a_step_that_is_left_out_is_blamed_on_the_layer_that_lacks_it(change, cu
     result = lab.check(candidate, reference, torch.randn(16, 32), gradients=False)
     assert layers(result, "mismatch") == [culprit]
     assert cause in [each.name for each in result.causes]
-
-
-def test_a_weight_that_only_the_candidate_freezes_is_said_not_to_be_judged():
-    frozen = stack()
-    frozen[0].weight.requires_grad_(False)
-    assert "frozen them: 0.weight" in lab.check(frozen, stack(), torch.randn(4, 32)).summary()

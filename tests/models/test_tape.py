@@ -7,11 +7,12 @@ from hypothesis import strategies as st
 from torch import nn
 
 from lab.arithmetic.decompositions import grouped_mm
-from lab.models.layouts import layouts
-from lab.models.tape import Piece
-from lab.models.trace import Traceable, UntraceableError, trace
-from lab.models.weights import pair_state
-from tests.verdict.inputs import randn
+from lab.engine.tape.layouts import Sketches, distance, layouts, sketch
+from lab.engine.tape.tape import Piece
+from lab.engine.tape.trace import Traceable, UntraceableError, trace
+from lab.engine.tape.weights import pair_state
+from lab.engine.thresholds import THRESHOLDS
+from tests.engine.inputs import randn
 
 STEPS = {
     "copy": lambda x: x.clone(),
@@ -85,3 +86,14 @@ def test_weights_pair_across_fusing_permuting_and_transposing_either_way_round()
         pair_state(apart, fused, rearranged=True)["qk.weight"](apart).bfloat16(), fused["qk.weight"]
     )
     assert not pair_state({"qk.weight": fused["qk.weight"] * 2}, apart, rearranged=True)
+
+
+@pytest.mark.parametrize("size", [20, 128, 1000])
+@pytest.mark.parametrize("activation", [torch.clone, torch.relu, torch.exp])
+def test_the_search_among_sketches_finds_what_comparing_with_each_does(size, activation):
+    x, noise = randn(size), randn(60, size, seed=1)
+    others = [sketch(activation(x + 0.03 * step * row)) for step, row in enumerate(noise)]
+    own = sketch(activation(x))
+    gaps = [(index, float(distance(other, own))) for index, other in enumerate(others)]
+    near = sorted((each for each in gaps if each[1] <= THRESHOLDS.loose), key=lambda each: each[1])
+    assert list(Sketches(others).nearest_first(own)) == near

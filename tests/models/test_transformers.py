@@ -117,8 +117,8 @@ def test_what_cannot_fit_is_refused_before_anything_runs(monkeypatch):
     model, inputs = tiny.llama(layers=2)
     calls = []
     model.register_forward_pre_hook(lambda *_: calls.append(1))
-    monkeypatch.setenv("LAB_MAX_MEMORY_BYTES", "3e6")
-    with pytest.raises(lab.LabError, match=r"needs about 0.00\d+ GB.*gradients=False it needs"):
+    monkeypatch.setenv("LAB_MAX_MEMORY_BYTES", "6e6")
+    with pytest.raises(lab.LabError, match=r"needs about 0.0\d+ GB.*gradients=False it needs"):
         lab.check(model, model, inputs)
     assert not calls
     assert lab.check(model, model, inputs, gradients=False)

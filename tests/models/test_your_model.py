@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import lab
 from benchmarks.ports import tiny
+from lab.experiments.pretrained import Pretrained
 from lab.files import local
 from lab.requests import YourModel
 from lab.requests.your_model import Bug
@@ -46,6 +48,22 @@ def test_the_error_by_token_shows_that_a_peeking_mask_spares_the_last():
     assert np.delete(grid.panels["own"], grid.rows.index("blocks.3"), 0).max() < 0.02
 
 
+def test_a_block_is_drawn_over_its_own_name():
+    result = lab.run(YourModel())
+    axis, (mark,) = result.figure("blocks").layout.xaxis, result.exhibit("blocks").marks
+    assert axis.ticktext[axis.tickvals.index(mark.x)] == "blocks.3"
+
+
+def test_a_token_that_is_part_of_a_character_names_that_character(tmp_path):
+    alphabet = {byte: n for n, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    by_bytes = Tokenizer(models.BPE(alphabet, []))
+    by_bytes.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    by_bytes.decoder = decoders.ByteLevel()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=by_bytes).save_pretrained(tmp_path)
+    transformers.GPT2Config(n_layer=1, n_embd=12).save_pretrained(tmp_path)
+    assert Pretrained(str(tmp_path)).tokens("aé", None)[1] == ["a", "part of é", "part of é"]
+
+
 def test_an_emulation_is_called_one():
     result = lab.run({"kind": "your_model", "preset": "right_port"})
     assert result, result.summary()
@@ -58,6 +76,11 @@ def test_a_model_in_the_apps_folder_is_compared_in_each_way(in_app):
     result = lab.run(YourModel(model="llama", token_ids=IDS, **ways))
     assert result, result.summary()
     assert len({outcome.label for outcome in result.candidates}) == 4
+    outputs = {tuple(t.name for t in o.tensors if t.role == "output") for o in result.candidates}
+    assert [len(names) for names in outputs] == [1]
+    series = result.exhibit("own").series
+    layers = {point for each in series for point in zip(each.x, each.hover, strict=True)}
+    assert len(layers) == len(dict(layers)) == len({name for _, name in layers})
     assert [path.parent.name for path in local.listing("config.json")] == ["llama"]
 
 

@@ -83,17 +83,16 @@ def test_a_mistake_is_planted_only_where_it_can_be_made():
     assert gap["folded, torch-fp32"].y[0] > 1000 * gap["unfolded, torch-fp32"].y[0]
 
 
-def test_a_planted_mistake_that_changes_nothing_says_so():
+def test_a_planted_mistake_that_changes_nothing_is_no_pass():
     result = run(SmoothL1(mistake="huber", candidates="torch-fp32", steps=0))
-    assert result.verdict is Verdict.ROUNDING
+    assert result.verdict is Verdict.INCONCLUSIVE
     assert "changes nothing" in result.notes[-1]
 
 
 def test_an_epsilon_that_hides_in_bf16_is_exposed_by_the_designed_inputs():
     fields = {"variants": "folded", "steps": 0}
-    assert (
-        preset(ConvBnFold, "hidden_epsilon", inputs="normal", **fields).verdict is Verdict.ROUNDING
-    )
+    hidden = preset(ConvBnFold, "hidden_epsilon", inputs="normal", **fields)
+    assert (hidden.candidates[0].verdict, hidden.verdict) == ("rounding", "inconclusive")
     result = preset(ConvBnFold, "hidden_epsilon", **fields)
     assert (result.verdict, result.causes[0].name) == (Verdict.MISMATCH, "epsilon")
     assert "tiny_variance is shown" in result.notes[0]

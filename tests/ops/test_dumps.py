@@ -81,7 +81,18 @@ def test_results_are_not_judged_without_an_input_that_they_depend_on(dump, missi
 def test_an_input_that_no_result_depends_on_may_be_missing(dump):
     statistics = ["running_mean", "running_var", "new(running_mean)", "new(running_var)"]
     path = dump(ConvBnFold(training=True), without=statistics)
-    assert run(ConvBnFold(file=path, training=True, candidates=())).verdict is Verdict.ROUNDING
+    request = ConvBnFold(file=path, training=True, candidates=(), ignore="new(*)")
+    assert run(request).verdict is Verdict.ROUNDING
+
+
+@pytest.mark.parametrize("missing", ["y", "grad(w)", "new(running_var)"])
+def test_a_result_that_the_file_lacks_is_open_until_it_is_waived(dump, missing):
+    made = ConvBnFold(training=True, variants="unfolded", height=4, width=4)
+    request = made.replace(file=dump(made, without=[missing, "grad(x)"]), candidates=())
+    (outcome,) = run(request).candidates
+    unjudged = {entry.name: entry.status for entry in outcome.ledger if entry.status != "judged"}
+    assert (outcome.verdict, unjudged) == ("inconclusive", {missing: "open", "grad(x)": "exempt"})
+    assert run(request.replace(ignore=missing)).verdict is Verdict.ROUNDING
 
 
 def test_a_reduced_loss_needs_no_upstream_gradient(dump):

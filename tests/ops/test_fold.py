@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from lab import LabError
-from lab.graphs.session import Session
+from lab.frontends.onnx.runtimes.session import Session
 from lab.ops.case import make_case
 from lab.ops.convolution import convolve
 from lab.requests import ConvBnFold

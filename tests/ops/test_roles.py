@@ -90,6 +90,52 @@ def test_shapes_reveal_the_geometry_and_a_wrong_output_is_still_wrong(judged, ge
     assert judged(ConvBnFold, dump, variants="unfolded").verdict is Verdict.MISMATCH
 
 
+def test_setting_the_stride_that_was_revealed_changes_nothing(judged):
+    *_, dump = pair(stride=2)
+    assert judged(ConvBnFold, dump, stride=2, variants="unfolded").verdict is Verdict.ROUNDING
+    unpadded = judged(ConvBnFold, dump, stride=2, padding="valid", variants="unfolded")
+    assert unpadded.verdict is Verdict.MISMATCH
+
+
+def stored_narrow(prediction, target):
+    return nn.functional.smooth_l1_loss(prediction, target, reduction="none").half()
+
+
+def cast_first(prediction, target):
+    return nn.functional.smooth_l1_loss(prediction.half(), target.half(), reduction="none")
+
+
+@pytest.mark.parametrize("device", [stored_narrow, cast_first])
+def test_close_fp32_inputs_and_an_fp16_loss_are_judged_tightly(judged, device):
+    torch.manual_seed(0)
+    target = 4 * torch.randn(256)
+    dump = {"prediction": target + 0.1 * torch.randn(256), "target": target}
+    loss = device(*dump.values())
+    assert judged(SmoothL1, dump | {"loss": loss}).verdict is Verdict.ROUNDING
+    assert judged(SmoothL1, dump | {"loss": 1.01 * loss}).verdict is Verdict.MISMATCH
+
+
+def test_a_loss_under_autocast_reads_its_target_as_given(judged):
+    torch.manual_seed(0)
+    prediction = (4 * torch.randn(256)).half().requires_grad_()
+    target = prediction.detach() + 0.1 * torch.randn(256)
+    with torch.autocast("cpu", torch.float16):
+        loss = nn.functional.smooth_l1_loss(prediction, target)
+    loss.backward()
+    dump = {"pred": prediction, "target": target, "loss": loss, "pred.grad": prediction.grad}
+    assert judged(SmoothL1, dump).verdict is Verdict.ROUNDING
+
+
+def test_a_variance_beyond_fp16_stays_as_given_under_autocast(judged):
+    conv, bn, dump = pair()
+    dump["input"] *= 300
+    bn.running_var *= 1e5
+    with torch.autocast("cpu", torch.float16):
+        out = bn(conv(dump["input"]))
+    assert judged(ConvBnFold, dump | {"out": out}).verdict is Verdict.ROUNDING
+    assert judged(ConvBnFold, dump | {"out": 1.01 * out}).verdict is Verdict.MISMATCH
+
+
 def test_a_device_that_ignores_the_stride_that_was_set_is_wrong(judged):
     result = judged(ConvBnFold, pair()[2], stride=2, variants="unfolded")
     assert result.verdict is Verdict.MISMATCH
@@ -100,7 +146,7 @@ def test_a_number_in_the_file_is_a_setting_and_new_statistics_mean_training(judg
     conv, bn, dump = pair()
     dump, bn.eps = {name: tensor.clone() for name, tensor in dump.items()}, 1e-2
     dump |= {"out": bn.train()(conv(dump["input"])), "new_running_var": bn.running_var, "eps": 1e-2}
-    result = judged(ConvBnFold, dump)
+    result = judged(ConvBnFold, dump, ignore="new(running_mean)")
     assert result.verdict is Verdict.ROUNDING
     assert [tensor.name for tensor in result.candidates[0].tensors] == ["y", "new(running_var)"]
 

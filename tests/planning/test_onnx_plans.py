@@ -1,6 +1,7 @@
 """Plans for ONNX files, measured again in a stock runtime."""
 
 import json
+from collections import OrderedDict
 
 import numpy as np
 import onnx
@@ -40,7 +41,7 @@ def ops(path):
 @pytest.mark.parametrize(
     ("precision", "goal", "op", "size"),
     [
-        ("int8", 30, "MatMulInteger", 0.4),
+        ("int8", 35, "MatMulInteger", 0.4),
         ("int4", 22, "MatMulNBits", 0.35),
         ("bf16", 45, "Cast", 0.55),
     ],
@@ -94,11 +95,31 @@ def test_the_estimates_add_up_to_what_the_runtime_measures(digits):
 
 
 def test_smoothing_keeps_the_layers_narrow_that_would_otherwise_be_excluded(digits):
-    smoothed, plain = (lab.plan(*digits[:2], allow=allow) for allow in (["smoothed"], []))
+    # However it is trained, it gives about 40 dB once its eight readers of outliers are mended.
+    smoothed, plain = (lab.plan(*digits[:2], snr=35, allow=allow) for allow in (["smoothed"], []))
     assert (smoothed.met, plain.met, smoothed.share) == (True, True, 1)
     assert plain.share < 0.7
     assert "/block1/value/MatMul" in plain.exclude
     assert set(plain.choices.values()) == {"narrow", "wide"}
+
+
+def test_a_plan_with_no_product_in_int8_is_no_pass(tmp_path):
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(64, 64))
+    net[0].weight.data[:, 0] = 0
+    x = torch.randn(12, 4, 64).index_fill(2, torch.tensor(0), 1e4)
+    source = lab.export(net, x[0], tmp_path / "net.onnx", exporter="torchscript")
+    plan = lab.plan(source, list(x), snr=30, allow=["weights only"])
+    assert (plan.verdict, plan.share, plan.achieved > 30) == ("inconclusive", 0, True)
+
+
+def test_layers_are_listed_by_the_modules_that_the_exporter_recorded(tmp_path):
+    torch.manual_seed(0)
+    x, net = torch.randn(6, 2, 4, 16), nn.Sequential(OrderedDict(up=nn.Linear(16, 16)))
+    source = lab.export(net, x[0], tmp_path / "net.onnx", exporter="dynamo")
+    plan = lab.plan(source, list(x), snr=20)
+    ((layer, *_, node),) = plan.exhibit("layers").rows
+    assert (layer, [node]) == ("up", [*plan.choices])
 
 
 def test_no_pair_of_products_saturates_without_vnni(digits):

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from lab.graphs.nets import max_pool_with_argmax
+from lab.experiments.example_nets import max_pool_with_argmax
 
 
 def check(recording):

@@ -4,11 +4,11 @@ import onnx
 import torch
 
 import lab
-from lab.graphs import nets
-from lab.graphs.export import export_bytes
-from lab.graphs.interpreter import Interpreter
-from lab.graphs.loading import read_graph
-from lab.graphs.session import Session
+from lab.experiments import example_nets as nets
+from lab.frontends.onnx.exporting.export import export_bytes
+from lab.frontends.onnx.interpreting.interpreter import Interpreter
+from lab.frontends.onnx.loading.reading import read_graph
+from lab.frontends.onnx.runtimes.session import Session
 
 _OUR_NAMES = {
     "gamma": "weight",

@@ -1,21 +1,18 @@
 """All that a program can depend on, one fact to a line.
 
-`released.txt` holds these lines as the release gave them. It only ever grows.
+`released.txt` holds those that the released manual shows. It only ever grows.
 """
 
 import inspect
-import re
 from importlib import import_module
-from pathlib import Path
 
-import lab
 from lab.cli.commands import app
 from lab.ops import OPS
 from lab.requests import ARITHMETICS, Request
 from lab.requests.comparison import NATIVE_RUNNERS
 from lab.ui.site import PAGES, SAVED_RUN
 
-PACKAGES = "arithmetic files formats ops optim report requests results testing ui verdict"
+PACKAGES = "ops optim report requests results testing ui"
 DOCUMENTED = {"lab.ops.resnet": ["photo", "pretrained_resnet18"]}
 
 
@@ -34,12 +31,6 @@ def surface():
         yield from (f"request {kind}?preset={preset}" for preset in request.presets)
     yield from (f"candidate {name}" for name in (*NATIVE_RUNNERS, *ARITHMETICS))
     yield from (f"mistake {m.name}" for op in OPS.values() for m in op.mistakes)
-
-
-def quoted_names():
-    """Every name that the source spells out, as it must those of causes and exhibits."""
-    source = "".join(path.read_text() for path in Path(lab.__file__).parent.rglob("*.py"))
-    return set(re.findall(r'"(\w+)"', source))
 
 
 def _object(name, value):

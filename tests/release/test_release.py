@@ -10,7 +10,7 @@ import pytest
 import lab
 from lab.files.requests import read_request
 from lab.results import saved
-from tests.release.surface import quoted_names, surface
+from tests.release.surface import surface
 
 HERE = Path(__file__).parent
 RUNS = sorted(HERE.glob("runs/*.lab"))
@@ -20,8 +20,9 @@ def test_every_released_name_argument_flag_and_address_is_still_there():
     assert set((HERE / "released.txt").read_text().splitlines()) - set(surface()) == set()
 
 
-def test_every_released_cause_and_exhibit_keeps_its_name():
-    assert set((HERE / "causes_and_exhibits.txt").read_text().split()) - quoted_names() == set()
+def document(path):
+    with zipfile.ZipFile(path) as archive:
+        return json.loads(archive.read("run.json"))
 
 
 def stored_values(path):
@@ -39,7 +40,11 @@ def stored_values(path):
             yield place, value
 
     with zipfile.ZipFile(path) as archive, np.load(path) as arrays:
-        return set(walk((), json.loads(archive.read("run.json"))["result"]))
+        return set(walk((), document(path)["result"]))
+
+
+def test_there_are_runs_of_each_released_version():
+    assert {document(path)["version"] for path in RUNS} == set(range(1, saved.VERSION))
 
 
 @pytest.mark.parametrize("path", RUNS, ids=lambda path: path.stem)

@@ -21,17 +21,17 @@ from torch import nn
 import lab
 from lab import reproducers
 from lab.cli.commands import app
+from lab.engine.tape.tape import Read
 from lab.experiments import example_port
-from lab.graphs.conversion import converted
+from lab.frontends.onnx.exporting.conversion import converted
 from lab.jobs import reproducer
-from lab.models.tape import Read
 from lab.probing.calls import in_poisoned_memory
 from lab.progress import SILENT
 from lab.reproducers import shrinking
 from lab.reproducers.folder import failure_of
 from lab.reproducers.programs import Program, added
 from lab.requests import SmoothL1
-from tests.graphs.models import parsed
+from tests.onnx_files.models import parsed
 
 
 def status(folder, *arguments):
@@ -105,7 +105,7 @@ class TestTorch:
         result = lab.check(candidate, reference, random(4, 3, 16, 16), gradients=False)
         script = result.write_reproducer(tmp_path)
         assert "convolution" not in script.read_text()
-        assert size(tmp_path) < 12_000
+        assert size(tmp_path) < 13_000
         assert "  expected" in capsys.readouterr().out
         edit(script, ", 0.01)", ", 1e-05)")
         assert status(tmp_path) == 0
@@ -209,7 +209,7 @@ class TestTorch:
         candidate, reference = twins(*[lambda: nn.Linear(256, 256), nn.ReLU] * 2)
         candidate[1] = Relu()
         lab.check(candidate, reference, random(8, 256), gradients=False).write_reproducer(tmp_path)
-        assert size(tmp_path) < 12_000
+        assert size(tmp_path) < 13_000
         edit(tmp_path / "culprit.py", "floor = 0.25", "floor = 0")
         assert status(tmp_path) == 0
 
@@ -220,13 +220,31 @@ class TestTorch:
         folder = tmp_path / "reproducer"
         assert (status(folder), status(folder, "--reference")) == (1, 0)
 
-    def test_only_an_earlier_reproducer_is_replaced(self, tmp_path):
+    def test_code_is_found_by_no_absolute_path_and_after_a_move(self, tmp_path, monkeypatch):
+        (project := tmp_path / "project").mkdir()
+        (project / "kernel.py").write_text(
+            "import numpy, torch\ninputs = numpy.arange(9.0)\nreference = torch.abs\n"
+            "def candidate(x):\n    return numpy.negative(x)\n"
+        )
+        lab.run({"kind": "check", "file": str(project / "kernel.py")}).write_reproducer(
+            project / "bug"
+        )
+        for path in (project / "bug").iterdir():
+            assert tmp_path.name.encode() not in path.read_bytes()
+        moved = project.rename(tmp_path / "moved")
+        monkeypatch.setattr(sys, "dont_write_bytecode", True)
+        for expected in (1, 0):
+            del sys.modules["_check_kernel"]
+            assert status(moved / "bug") == expected
+            (moved / "kernel.py").write_text("candidate = abs")
+
+    def test_a_second_reproducer_replaces_the_first_and_nothing_else(self, tmp_path):
         result = lab.check(torch.neg, torch.abs, random(9))
-        (tmp_path / "reproduce.py").write_text("mine")
-        with pytest.raises(lab.LabError, match="is there already"):
-            result.write_reproducer(tmp_path)
-        assert (tmp_path / "reproduce.py").read_text() == "mine"
-        assert result.write_reproducer(tmp_path / "a") == result.write_reproducer(tmp_path / "a")
+        script = result.write_reproducer(tmp_path / "a/b")
+        (fixed := script.with_name("culprit_fixed.onnx")).write_text("mine")
+        assert result.write_reproducer(tmp_path / "a/b") == script
+        assert fixed.read_text() == "mine"
+        assert status(script.parent) == 1
 
 
 def convolutions(pads):

@@ -2,6 +2,7 @@ import pytest
 import streamlit as st
 from streamlit.testing.v1 import AppTest
 
+from lab.jobs.sweep_cells import Store
 from lab.requests import Sweep
 from lab.ui.forms import address_of
 from lab.ui.session import visitors
@@ -27,6 +28,9 @@ def test_an_axis_can_be_edited_and_a_cell_opened(page):
     (values,) = [box for box in page.text_input if box.label == "Values of atol"]
     assert "of 2 cells, 1 mismatched" in shown(values.set_value("5, 0.1").run())
     assert "confined to the borders" in shown(page.main.selectbox[0].set_value(1).run())
+    for path in Store().folder.glob("*.lab"):  # as when the cache is full
+        path.unlink()
+    assert "confined to the borders" in shown(page.run())
     page.text_input(values.key).set_value("0.1, 5").run()
     assert page.main.selectbox[0].value is None
 

@@ -119,5 +119,5 @@ def test_a_driver_outside_is_told_which_address_to_give_and_that_one_works(
 
 def test_ray_without_its_client_names_the_extra(loopback, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "grpc", None)
-    with pytest.raises(UnavailableError, match=r"numerics-lab\[cluster\]"):
+    with pytest.raises(UnavailableError, match=r"ray\[client\]"):
         lab.sweep(SWEEP, folder=tmp_path, ray=f"ray://127.0.0.1:{free_port()}")

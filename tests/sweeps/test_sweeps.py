@@ -157,3 +157,18 @@ def test_a_short_report_keeps_the_one_cell_that_fails():
     result = sweep_result(Sweep(base={"kind": "diff"}, axes={"atol": range(30)}), cells)
     assert "the last is wrong" in markdown_report([result])
     assert "the last is wrong" in result._repr_html_()
+
+
+def test_a_sweep_of_formats_judges_the_format_of_each_arithmetic():
+    base = {"kind": "formats", "example": "gradients", "longest": 16}
+    sweep = Sweep(base=base, arithmetics=["h100-bf16", "fp16"])
+    assert [sweep.cell(number).formats for number in (0, 1)] == [("bf16",), ("fp16",)]
+    assert [lab.run(sweep.cell(number)).verdict == "rounding" for number in (0, 1)] == [True, False]
+
+
+def test_a_stopped_sweep_claims_nothing_of_the_cells_that_never_ran():
+    sweep = Sweep(axes={"in_channels": [1, 2, 3]}, arithmetics=["fp16"], seeds=[0, 1])
+    good, bad = Summary("rounding", error=1e-3), Summary("mismatch", error=1.0)
+    result = sweep_result(sweep, [good, good, bad, None, good, None])
+    assert column(result, "Arithmetic", "cheapest") == ["fp16", "none", "not run yet"]
+    np.testing.assert_array_equal(result.exhibit("verdicts").panels[""], [[0, 2, np.nan]])

@@ -3,6 +3,7 @@
 import io
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -37,6 +38,14 @@ def test_a_stale_save_passes_the_upstream_check_and_is_caught_all_the_same():
     assert all(table["matches ONNX Runtime"])
     assert not any(table["matches trained"])
     assert (result.verdict, result.causes[0].name) == ("mismatch", "stale_weights")
+
+
+def test_a_quantised_model_is_saved_without_its_quantiser_and_reloads_in_fp16():
+    quantised = {"model": "conv_bn", "quantiser": {"delay": 0}, "candidates": "torch-fp32"}
+    result = request(**quantised, steps=2, save_at=2, batch_size=4)
+    assert result.verdict == "rounding", result.summary()
+    nodes = onnx.load_from_string(result.files["model_step_2.onnx"]).graph.node
+    assert not {"Floor", "Div"} & {node.op_type for node in nodes}
 
 
 def test_a_run_with_every_kind_of_state_resumes_bit_for_bit():

@@ -9,10 +9,12 @@ from torch import nn
 
 from lab import optim
 from lab.formats import get_format
+from lab.results.fixes import fix_for
 from lab.training.band import band, departure
 from tests.training.workloads import batches, losses, model, request, row, train
 
 ADAM = partial(torch.optim.Adam, lr=0.01)
+ADAMW = partial(torch.optim.AdamW, lr=0.01)
 MOMENTUM = partial(torch.optim.SGD, lr=0.01, momentum=0.9)
 
 
@@ -66,6 +68,73 @@ def test_another_update_rule_is_a_wrong_step_with_its_cause(
     assert result.verdict == "mismatch"
     assert (result.causes[0].name, row(result, "port")["wrong step"]) == (cause, step)
     assert result.causes[0].estimate == (estimate and pytest.approx(estimate, rel=1e-4))
+
+
+def with_gradients(change, make=ADAMW):
+    """An optimiser with the reference's settings, whose gradients a user's loop has changed."""
+
+    def made(parameters):
+        optimiser = make(parameters)
+        optimiser.register_step_pre_hook(lambda *_: change(parameters))
+        return optimiser
+
+    return made
+
+
+def multiply(parameters, factor):
+    for parameter in parameters:
+        parameter.grad *= factor
+
+
+def clip_while_scaled(parameters):
+    multiply(parameters, 65536)
+    nn.utils.clip_grad_norm_(parameters, 1.0)
+    multiply(parameters, 1 / 65536)
+
+
+@pytest.mark.parametrize(
+    ("reference", "candidate", "estimate"),
+    [
+        (ADAMW, {"optimiser": with_gradients(clip_while_scaled)}, 2**-16),
+        (ADAMW, "bf16+scale=65536+clip-scaled", 2**-16),
+        (ADAMW, {"optimiser": with_gradients(partial(multiply, factor=1e-4))}, 1e-4),
+        (MOMENTUM, {"optimiser": with_gradients(partial(multiply, factor=8), MOMENTUM)}, 8),
+        (MOMENTUM, "torch-fp32+clip=0.1", 0.1),
+    ],
+)
+def test_gradients_of_another_scale_are_not_blamed_on_a_shared_setting(
+    reference, candidate, estimate
+):
+    (cause,) = train(candidate, optimiser=reference, clip_norm=1.0, steps=3).causes
+    assert (cause.name, cause.estimate) == ("gradient_scale", pytest.approx(estimate, rel=1e-3))
+
+
+def test_a_shared_setting_that_acts_otherwise_is_named_but_not_to_be_changed():
+    def doubling(parameters):
+        def double(optimiser, *_):
+            optimiser.param_groups[0]["lr"] *= 2
+
+        (optimiser := ADAM(parameters)).register_step_pre_hook(double)
+        return optimiser
+
+    (cause,) = train({"optimiser": doubling}, optimiser=ADAM, steps=3).causes
+    assert (cause.name, cause.estimate) == ("learning_rate", pytest.approx(0.02))
+    assert cause.fix != fix_for(cause.name)
+
+
+def test_clipping_is_torchs_and_the_reference_clips_too():
+    result = train("torch-fp32+scale=1024", optimiser=MOMENTUM, max_grad_norm=0.1)
+    module, own_loop = model(), []
+    optimiser = MOMENTUM(module.parameters())
+    for x, y in batches():
+        optimiser.zero_grad()
+        (loss := nn.functional.mse_loss(module(x), y)).backward()
+        nn.utils.clip_grad_norm_(module.parameters(), 0.1)
+        optimiser.step()
+        own_loop.append(loss.item())
+    assert result.verdict == "rounding", result.summary()
+    assert losses(result, "torch-fp32+scale=1024").tolist() == own_loop
+    np.testing.assert_allclose(losses(result), own_loop, rtol=1e-5)
 
 
 def test_the_same_rule_from_another_library_is_no_wrong_step():
@@ -122,6 +191,21 @@ def test_a_run_that_blows_up_in_float64_too_is_not_blamed_on_the_arithmetic():
     result = train("fp32", module=model(nn.Identity()), optimiser="sgd", lr=30.0, steps=30)
     assert (result.verdict, result.causes[0].name) == ("inconclusive", "unstable")
     assert "diverges at step" in result.summary()
+
+
+@pytest.mark.parametrize("steps", [2, 16])
+def test_too_high_a_rate_is_blamed_and_not_the_arithmetic(steps):
+    module = model(nn.BatchNorm1d(12), nn.ReLU())
+    result = train("bf16", "fp16", module=module, optimiser="sgd", lr=100.0, steps=steps)
+    assert {(o.verdict, o.causes[0].name) for o in result.candidates} == {
+        ("inconclusive", "unstable")
+    }
+
+
+def test_a_wrong_first_step_is_a_mismatch_though_the_reference_blows_up_later():
+    port = {"label": "port", "module": model(Scaled(1.02))}
+    result = train(port, module=model(Scaled(1.0)), optimiser="sgd", lr=100.0, steps=6)
+    assert (result.verdict, result.culprit) == ("mismatch", "1")
 
 
 def test_nan_in_the_data_is_never_rounding():

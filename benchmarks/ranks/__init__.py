@@ -1,0 +1,1 @@
+"""Training steps on two real gloo ranks, right and with planted faults."""

@@ -1,0 +1,1 @@
+"""The engine: one driver with its budget, tape and causes. It knows no front end."""

@@ -1,0 +1,1 @@
+"""The driver, which holds all policy, with its localiser and its sentences."""

@@ -1,0 +1,1 @@
+"""Torch code as a tape of aten ops, and the tensors that its layers pass on."""

@@ -1,0 +1,1 @@
+"""Activations that another engine wrote out, as a candidate."""

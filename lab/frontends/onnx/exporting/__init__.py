@@ -1,0 +1,1 @@
+"""Making ONNX files: export from torch, conversion and fault injection."""

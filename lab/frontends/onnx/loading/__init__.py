@@ -1,0 +1,1 @@
+"""Reading an ONNX file, and checking or inventing its inputs."""

@@ -1,0 +1,1 @@
+"""Two graphs matched node by node, as regions for the localiser."""

@@ -1,0 +1,1 @@
+"""A graph's quantisers: their grids, their faults and their cost."""

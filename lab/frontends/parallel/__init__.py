@@ -1,0 +1,1 @@
+"""A training step that was spread over ranks and micro-batches, beside one device."""

@@ -1,0 +1,1 @@
+"""Functions and modules as candidates: torch code, and NumPy or JAX code beside it."""

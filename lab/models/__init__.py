@@ -1,1 +1,0 @@
-"""Torch functions, modules and dumped activations, as programs and taps."""

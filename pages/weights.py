@@ -1,0 +1,6 @@
+"""A converted or quantised checkpoint, held against its source."""
+
+from lab import ui
+from lab.requests import Weights
+
+ui.page(Weights)

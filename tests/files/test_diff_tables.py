@@ -1,0 +1,163 @@
+"""A table whose header names its columns is a set of named columns."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import lab
+from tests.files.test_diff_ledger import X, having, wrong
+from tests.files.test_ordinary import diff_texts
+
+
+def log(rows, **changes):
+    steps = 1000 * np.arange(1, rows + 1)
+    columns = {"step": steps, "split": "train", "loss": 2.7182818 - steps / 9e4, "lr": 1e-5}
+    return pd.DataFrame(columns | {"time": "12:30:01", "speed": 51234.56 + steps} | changes)
+
+
+@pytest.fixture(params=["csv", "frames", "both"])
+def diff(request, tmp_path):
+    def compare(actual, expected, **options):
+        given = [{"t": actual}, {"t": expected}]
+        for at in range({"frames": 0, "both": 1, "csv": 2}[request.param]):
+            (folder := tmp_path / str(at)).mkdir(exist_ok=True)
+            given[at]["t"].to_csv(folder / "t.csv", index=False)
+            given[at] = folder
+        return lab.diff(*given, **options)
+
+    return compare
+
+
+@pytest.mark.parametrize("rows", [1, 2, 20])
+def test_each_column_has_its_own_scale_at_any_length(diff, rows):
+    assert diff(log(rows), log(rows), same_names=True)
+    assert not diff(log(rows, lr=2e-5), log(rows))
+    assert wrong(diff(log(rows, lr=2.5e-3), log(rows))) == ["t[lr]"]
+    assert wrong(diff(log(rows, step=log(rows).step + 1), log(rows), arithmetic="bf16")) == [
+        "t[step]"
+    ]
+
+
+def test_columns_pair_by_title(diff):
+    assert diff(log(3).iloc[:, ::-1], log(3))
+    assert diff(log(3, secs=0.5), log(3))
+    assert not diff(log(3, secs=0.5), log(3), same_names=True)
+    assert having(diff(log(3), log(3, secs=0.5)), "open") == ["t[secs]"]
+    assert diff(log(3), log(3, secs=0.5), ignore="secs")
+    assert diff(log(4), log(3)).verdict == "mismatch"
+
+
+@pytest.mark.parametrize("word", ["/runs/7", "13 Jan 2025", "02.01.2025", "a; b", "a,\nb", 3])
+@pytest.mark.parametrize("title", ["step", "split", "time"])
+def test_a_column_of_words_is_compared_and_waived_by_its_title(diff, title, word):
+    actual, expected = log(2, **{title: word}), log(2, **{title: "test"})
+    assert diff(actual, actual)
+    assert having(diff(actual, expected), "open") == [f"t[{title}]"]
+    assert diff(actual, expected, ignore=title)
+
+
+def test_an_empty_column_agrees_with_an_empty_one_only(diff):
+    assert diff(log(3, lr=np.nan), log(3, lr=np.nan))
+    assert wrong(diff(log(3, lr=np.nan), log(3))) == ["t[lr]"]
+
+
+def test_columns_with_one_title_or_none_are_all_compared(tmp_path):
+    for header in ("x,x,y", "y,,"):
+        for changed in ("2.5,7.5,3.5", "2.5,1.5,7.5"):
+            assert not diff_texts(tmp_path, f"{header}\n{changed}\n", f"{header}\n2.5,1.5,3.5\n")
+
+
+def test_large_integers_are_exact_and_waived_by_their_title(tmp_path):
+    actual, expected = (f"ns,loss\n{2**60 + step},0.5\n" for step in (0, 1))
+    assert wrong(diff_texts(tmp_path, actual, expected)) == ["a[ns]"]
+    assert diff_texts(tmp_path, actual, expected, ignore="ns")
+
+
+def test_an_array_pairs_by_position_without_what_is_waived(tmp_path):
+    log(3).to_csv(path := tmp_path / "t.csv", index=False)
+    assert lab.diff(path, log(3)[["step", "loss", "lr"]].to_numpy(), ignore="speed")
+    assert not lab.diff(path, log(3, lr=2e-5)[["step", "loss", "lr", "speed"]].to_numpy())
+
+
+def test_a_baseline_pairs_by_title_too():
+    expected = pd.DataFrame(X * [1, 1e-4, 1], columns=[*"xyz"])
+    trusted = expected * (1 + 0.01 * np.random.default_rng(1).normal(size=(40, 3)))
+    assert lab.diff(trusted, expected, baseline=trusted[[*"zxy"]])
+    result = lab.diff(trusted * [1, 1.2, 1], expected, baseline=trusted[[*"zxy"]])
+    assert wrong(result) == ["the tensor[y]"]
+
+
+def test_titles_that_only_count_leave_one_matrix(tmp_path):
+    text = "c0,c1,c2\n1.5,{},2.5\n"
+    assert diff_texts(tmp_path, text.format(1.1e-7), text.format(1e-8))
+    assert not diff_texts(tmp_path, text.format(1e-2), text.format(1e-8))
+
+
+@pytest.mark.parametrize("options", [{}, {"quoting": 1}, {"sep": "\t"}, {"header": False}])
+@pytest.mark.parametrize("rows", [[9, 0, 1], [0, 9, 1], [0, 1, 9]])
+def test_a_row_of_empty_cells_is_nan(tmp_path, rows, options):
+    frame = pd.DataFrame(X[:2], columns=[*"xyz"])
+    text, without = (f.to_csv(index=False, **options) for f in (frame.reindex(rows), frame))
+    assert diff_texts(tmp_path, text, without).verdict == "mismatch"
+    assert lab.diff(tmp_path / "a.csv", frame.reindex(rows))
+
+
+@pytest.mark.parametrize("quoting", [0, 2])
+@pytest.mark.parametrize("token", [" cat", "cat "])
+@pytest.mark.parametrize("titles", [["token", "p"], ["p", "token"]])
+def test_spaces_count_in_words(tmp_path, titles, token, quoting):
+    frames = [pd.DataFrame({"token": [t, "a,b"], "p": X[:2, 0]})[titles] for t in (token, "cat")]
+    texts = (frame.to_csv(index=False, quoting=quoting) for frame in frames)
+    assert having(diff_texts(tmp_path, *texts), "open") == ["a[token]"]
+    assert lab.diff(tmp_path / "a.csv", frames[0])
+
+
+def test_spaces_do_not_count_around_numbers_and_titles(tmp_path):
+    typed = ", x, y\n 0, 1.5, 2.5\n 1, 3.5 , 4.5\n"
+    assert diff_texts(tmp_path, typed, typed.replace(" ", ""), same_names=True)
+
+
+@pytest.mark.parametrize("header", ["", "id,p\n", "# id,p\n"])
+@pytest.mark.parametrize("cell", ["#1", "#DIV/0!", "#N/A"])
+@pytest.mark.parametrize("row", range(3))
+def test_a_row_that_begins_with_a_hash_is_judged(tmp_path, header, cell, row):
+    def text(line):
+        rows = ["2,0.25\n", "3,0.125\n"]
+        return header + "".join([*rows[:row], line, *rows[row:]])
+
+    expected = text(f"{cell},0.1\n")
+    assert diff_texts(tmp_path, expected, expected)
+    assert diff_texts(tmp_path, text(f"{cell},0.9\n"), expected).verdict == "mismatch"
+    assert not diff_texts(tmp_path, text("#7,0.1\n"), expected)
+
+
+def test_every_row_may_begin_with_a_hash(tmp_path):
+    text = "id,p\n#1,0.5\n#2,{}\n"
+    assert diff_texts(tmp_path, text.format(0.9), text.format(0.1)).verdict == "mismatch"
+
+
+@pytest.mark.parametrize("mark", ", \t")
+def test_numpys_commented_header_gives_the_titles(tmp_path, mark):
+    def saved(name, values, *titles):
+        np.savetxt(tmp_path / name, values, delimiter=mark, header=mark.join(titles))
+        return tmp_path / name
+
+    expected = saved("b.txt", X[:, :2], "loss", "acc")
+    assert lab.diff(saved("a.txt", X[:, 1::-1], "acc", "loss"), expected)
+    assert lab.diff(saved("a.txt", X[:, :2], "acc", "loss"), expected).verdict == "mismatch"
+    assert lab.diff(X[:, :2], expected)
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("index", [True, False])
+@pytest.mark.parametrize("order", [1, -1])
+def test_json_lines_pair_with_a_tables_columns(tmp_path, order, index, rows):
+    def verdict(frame):
+        frame.to_json(path := tmp_path / "a.jsonl", orient="records", lines=True)
+        return lab.diff(*[path, tmp_path / "b.csv"][::order]).verdict
+
+    log(rows).to_csv(tmp_path / "b.csv", index=index)
+    assert verdict(log(rows)) == "rounding"
+    assert verdict(log(rows, loss=2.5)) == "mismatch"
+    assert verdict(log(rows, step=log(rows).step + 1)) == "mismatch"
+    assert verdict(log(rows, split="test")) == "inconclusive"
