@@ -10,7 +10,7 @@ from lab.diffing.findings import Doubt, Finding, Pair
 from lab.diffing.narrow_values import holds
 from lab.diffing.thresholds import LIMITS
 from lab.files.layout import Array, listed
-from lab.files.numerals import EXACT_INTEGERS, Digits
+from lab.files.numerals import EXACT_INTEGERS, WHOLE_IN_FP32, Digits
 from lab.formats import FORMATS
 from lab.results import Verdict
 from lab.results.chunks import chunks
@@ -80,7 +80,8 @@ def with_counts(finding: Finding, judge: Callable[[Pair], Finding]) -> Finding:
     """The finding on whole numbers that are stored as floats, as the step of torch's Adam is.
 
     Those that the declared arithmetic cannot hold were never rounded to it, and must be equal.
-    A lone one that it can hold is in doubt, as are those so large that they may be whole by chance.
+    A lone one that it can hold is in doubt, as are those so large that they may be whole by chance,
+    and those that the other side has as integers.
     """
     pair, rule = finding.pair, finding.rule
     if finding.verdict is Verdict.MISMATCH or not isinstance(rule, Allowance):
@@ -95,7 +96,8 @@ def with_counts(finding: Finding, judge: Callable[[Pair], Finding]) -> Finding:
     is_wider = stored.unit_roundoff < rule.storage.unit_roundoff and gap <= 1
     is_unrounded = is_wider and not holds(rule.storage, actual.astype(np.float64))
     is_count = gap <= _BY_CHANCE
-    if not (is_unrounded or (actual.size == 1 and (is_wider or is_count))):
+    has_integers = len(pair.formats) == 1
+    if not (is_unrounded or has_integers or (actual.size == 1 and (is_wider or is_count))):
         return finding
     own = replace(judge(_as_integers(pair)), patterns=())
     return own if is_unrounded and is_count else replace(own, doubt=Doubt.WHOLE_COLUMN)
@@ -118,12 +120,37 @@ def with_typed_values(finding: Finding, judge: Callable[[Pair], Finding]) -> Fin
     return replace(judge(_as_integers(pair)), doubt=Doubt.TYPED, patterns=())
 
 
+@np.errstate(invalid="ignore")
+def with_wide_values(finding: Finding, judge: Callable[[Pair], Finding]) -> Finding:
+    """The finding on values that have a fraction where fp32 has none, as a clock's seconds do.
+
+    They were never held in fp32 or anything narrower, so its rule excuses no difference in them.
+    """
+    pair, rule = finding.pair, finding.rule
+    is_excused = finding.verdict is Verdict.ROUNDING and isinstance(rule, Allowance)
+    if not is_excused or not pair.actual.dtype == pair.expected.dtype == np.float64:
+        return finding
+    allowed = Allowance.of_formats(FORMATS["fp64"]).depth
+
+    def differ(actual: Array, expected: Array) -> Array:
+        is_wide = (np.abs(expected) >= WHOLE_IN_FP32) & (actual % 1 > 0) & (expected % 1 > 0)
+        return np.asarray(is_wide & (np.abs(actual - expected) > allowed * np.abs(expected)))
+
+    if not any(
+        differ(*parts).any() for _, parts in chunks(*np.atleast_1d(pair.actual, pair.expected))
+    ):
+        return finding
+    actual = np.where(differ(pair.actual, pair.expected), pair.actual, pair.expected)
+    own = judge(_as_integers(replace(pair, actual=actual)))
+    return replace(own, doubt=Doubt.WIDE_VALUES, patterns=())
+
+
 def _looks_typed(value: float) -> bool:
     """It has few digits, or is a count. From 2^24 on, every value of fp32 is whole by chance."""
     if float(f"{value:.{LIMITS.typed_digits}g}") == value:
         return True
     is_whole = value.is_integer() and abs(value) < EXACT_INTEGERS
-    return is_whole and (abs(value) < 2**24 or float(np.float32(value)) != value)
+    return is_whole and (abs(value) < WHOLE_IN_FP32 or float(np.float32(value)) != value)
 
 
 def with_small_columns(finding: Finding, judge: Callable[[Pair], Finding]) -> Finding:

@@ -59,6 +59,7 @@ class Doubt(Enum):
     SMALL_COLUMNS = auto()
     WHOLE_COLUMN = auto()
     TYPED = auto()
+    WIDE_VALUES = auto()
     BASELINE_DIFFERS = auto()  # of integers
 
 

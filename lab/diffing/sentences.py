@@ -164,7 +164,7 @@ def _failure(finding: Finding) -> str:
                 f"{name} agrees to the {finding.digits} written, which leaves room for a large "
                 "fault, so write more digits"
             )
-        case Doubt.TYPED, _ if isinstance(finding.excess, ElementsBeyond):
+        case Doubt.TYPED | Doubt.WIDE_VALUES, _ if isinstance(finding.excess, ElementsBeyond):
             return f"{name} differs ({_values(pair, finding.excess.worst)})"
         case Doubt.DEPTH, _:
             return (
@@ -237,6 +237,11 @@ def _observations(finding: Finding) -> list[str]:
             seen.append(
                 "its values look typed in, so that is rounding only if they were computed and then "
                 "cut short; if they were, give rtol"
+            )
+        case Doubt.WIDE_VALUES:
+            seen.append(
+                "fp32 cannot hold these values, so its rule does not excuse that; ignore them if "
+                "they are a clock's, or else give rtol"
             )
         case Doubt.NOISY_BASELINE:
             seen.append("check that it had the same inputs, or give the model to lab.check")

@@ -16,6 +16,7 @@ from lab.diffing.columns import (
     with_titles_apart,
     with_typed_values,
     with_whole_columns,
+    with_wide_values,
 )
 from lab.diffing.digits import at_written_digits
 from lab.diffing.findings import Finding, Pair
@@ -291,6 +292,7 @@ def _judge_all(
                 with_whole_columns,
                 with_small_columns,
                 with_typed_values,
+                with_wide_values,
             ):
                 finding = look_closer(finding, judge_part)
         failed += finding.verdict is Verdict.MISMATCH

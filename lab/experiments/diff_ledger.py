@@ -58,7 +58,7 @@ def unpaired_entries(
     judged = {weight: name for name, _ in pairing.pairs if (weight := actual.weight(name))}
     for name in pairing.only_actual:
         copy = judged.get(actual.weight(name))
-        ties = _dropped_as_tied(name, pairing, actual, expected)
+        ties = [] if copy else _dropped_as_tied(name, pairing, actual, expected)
         if ties and not any(np.array_equal(actual.tensors[name], actual.tensors[t]) for t in ties):
             reason = f"expected ties it to {ties[0]}, from which it differs in actual"
             yield Entry(name=name, status="open", reason=reason)

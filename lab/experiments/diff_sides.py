@@ -13,6 +13,7 @@ from lab.diffing.arrays import stored_format
 from lab.diffing.findings import Pair
 from lab.errors import LabError
 from lab.files import Hints, trees
+from lab.files.json_files import JSON_SUFFIXES, by_key
 from lab.files.layout import UNNAMED, Array, Contents, get_dtype, listed
 from lab.files.leaves import add_leaf
 from lab.files.numerals import EXACT_INTEGERS
@@ -86,7 +87,12 @@ class Side:
 
     def __init__(self, source: Any, hints: Hints) -> None:
         self.hints = hints
-        self.contents = read_contents(source, hints) if is_path(source) else _contents_of(source)
+        if is_path(source):
+            self.contents = read_contents(source, hints)
+        elif hints.other_side and hints.other_side.suffix.lower() in JSON_SUFFIXES:
+            self.contents = _contents_of(by_key(source))  # so that records get the file's names
+        else:
+            self.contents = _contents_of(source)
         self._given_as: dict[str, str] = {}  # the names before a subtree was chosen
 
     @property

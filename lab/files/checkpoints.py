@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 from zipfile import ZIP_STORED, is_zipfile
@@ -64,6 +64,7 @@ def read_checkpoint(path: Path, hints: Hints) -> Contents:
 def _opener(rebuilder: Rebuilder, plain_numbers: bool) -> Callable[[Any], Any]:
     """Gives what is inside an object. A module's tensors get the names of its `state_dict`."""
     seen: set[int] = set()
+    spelt: set[int] = set()  # a configuration that many layers share counts once
 
     def number(node: Any) -> Any:
         return rebuilder.array(node, "A scalar")[()] if is_scalar(node) else node
@@ -89,7 +90,7 @@ def _opener(rebuilder: Rebuilder, plain_numbers: bool) -> Callable[[Any], Any]:
         held = _parts(node)
         if all(part in held for part in _MODULE):
             own = {key: value for part in _MODULE for key, value in inside(held[part]).items()}
-            layer = {LAYER: _layer(node, held, own)} if plain_numbers else {}
+            layer = {LAYER: _layer(node, _settings(held, spelt), own)} if plain_numbers else {}
             return own | {key: value for key, value in held.items() if is_array(value)} | layer
         if plain_numbers:
             return held or node.kind
@@ -98,14 +99,22 @@ def _opener(rebuilder: Rebuilder, plain_numbers: bool) -> Callable[[Any], Any]:
     return inside
 
 
-def _layer(module: Record, held: dict[Any, Any], members: dict[Any, Any]) -> list[str]:
-    """A module's class, its public attributes that are plain or functions, and its members."""
-    attributes = sorted(
-        f"{key}={getattr(value, 'kind', value)}"
-        for key, value in held.items()
-        if not str(key).startswith("_") and (_is_plain(value) or isinstance(value, type))
-    )
-    return [module.kind.rpartition(".")[2], *attributes, *sorted(map(str, members))]
+def _layer(module: Record, settings: Iterable[str], members: dict[Any, Any]) -> list[str]:
+    """A module's class, its settings and its members."""
+    return [module.kind.rpartition(".")[2], *sorted(settings), *sorted(map(str, members))]
+
+
+def _settings(held: dict[Any, Any], seen: set[int], prefix: str = "") -> Iterator[str]:
+    """The public attributes that are plain or functions, also inside a dict or a configuration."""
+    for key, value in held.items():
+        if str(key).startswith("_") or is_array(value):
+            continue
+        if _is_plain(value) or isinstance(value, type):
+            yield f"{prefix}{key}={getattr(value, 'kind', value)}"
+        elif isinstance(value, dict | Record) and id(value) not in seen:
+            seen.add(id(value))
+            parts = _parts(value) if isinstance(value, Record) else value
+            yield from _settings(parts, seen, f"{prefix}{key}.")
 
 
 def _parts(record: Record) -> dict[Any, Any]:

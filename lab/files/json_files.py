@@ -13,21 +13,25 @@ from lab.files.layout import UNNAMED, Contents, Hints
 from lab.files.leaves import add_leaf
 from lab.files.text import decode_text
 
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+
 _VOCABULARY = 100  # entries, from which a dict of distinct whole numbers is taken for one
+_SPARSEST = 32  # cells for each value; sparser keys are data, such as tokens, and name no columns
 _QUOTED_FLOAT = re.compile(r"-?(\d+\.\d+(e[+-]?\d+)?|\d+e-\d+|NaN|Infinity)")
 
 
 def read_json(path: Path, hints: Hints) -> Contents:
-    """One document, or one on each line. Records with the same keys give a tensor for each key."""
+    """One document, or one on each line. A list of records gives a tensor for each key."""
     limits.TEXT_BYTES.check(path.stat().st_size, "It")
-    contents, text = Contents(), decode_text(path.read_bytes())
+    contents = Contents()
     with layout.damaged("JSON"):
+        text = decode_text(path.read_bytes(), "strict")
         tree = _lines(text) if path.suffix.lower() != ".json" else json.loads(text)
         if isinstance(tree, dict) and "weight_map" in tree:
             raise LabError("It is an index, which only lists a model's shards. Give its folder.")
         if _is_vocabulary(tree):
             return Contents(literals={UNNAMED: [f"{key}: {tree[key]}" for key in sorted(tree)]})
-        for name, leaf in trees.every_leaf(_by_key(tree)).items():
+        for name, leaf in trees.every_leaf(by_key(tree)).items():
             add_leaf(contents, name, leaf, "text")
     return contents
 
@@ -45,21 +49,23 @@ def _lines(text: str) -> list[Any]:
     return records
 
 
-def _by_key(node: Any) -> Any:
-    """With a list of like records as a record of lists, and a null among numbers as NaN."""
+def by_key(node: Any) -> Any:
+    """With a list of records as a record of lists. Among numbers, a null or a gap is NaN."""
     if isinstance(node, dict):
-        return {key: _by_key(value) for key, value in node.items()}
+        return {key: by_key(value) for key, value in node.items()}
     if _is_quoted_float(node):
         return float(node)
     if not isinstance(node, list) or not (given := [item for item in node if item is not None]):
         return node
     if all(isinstance(item, Number) or _is_quoted_float(item) for item in given):
-        return [math.nan if item is None else _by_key(item) for item in node]
+        return [math.nan if item is None else by_key(item) for item in node]
     if all(isinstance(item, str) for item in given):
         return node
-    if node[0] and all(isinstance(item, dict) and item.keys() == node[0].keys() for item in node):
-        return {key: _by_key([item[key] for item in node]) for key in node[0]}
-    return [_by_key(item) for item in node]
+    if all(isinstance(item, dict) for item in given):
+        keys = dict.fromkeys(key for item in given for key in item)
+        if 0 < len(keys) * len(node) <= _SPARSEST * sum(map(len, given)):
+            return {key: by_key([(item or {}).get(key) for item in node]) for key in keys}
+    return [by_key(item) for item in node]
 
 
 def _is_quoted_float(node: Any) -> bool:

@@ -74,6 +74,7 @@ class Contents:
     in_file: dict[str, str] = field(default_factory=dict)  # names with their file's whole name
     skipped: dict[str, Path] = field(default_factory=dict)  # a folder's settings, logs and the like
     weights: dict[str, str] = field(default_factory=dict)  # as aliases, for each copy of a model
+    stand_in: str = ""  # the name that a lone file gave to its tensor, which had none
 
     def leave_unread(self, name: str, path: Path, reason: str) -> None:
         """Go on without it. Whoever judges the rest must say so."""

@@ -18,6 +18,8 @@ _SPELLINGS: dict[str, Any] = {
     r"\u221e|1\.#inf0*": "inf",
     r"(?<=[\d.])d(?=[+-]?\d)": "e",  # Fortran's exponent
     r"(?<=[\d.])f\b": "",  # C's suffix
+    r"(?<=\d)\\x(a0|92)(?=\d)": " ",  # Windows' marks for thousands
+    r"(?<=\d)[ \u00a0]?%": "e-2",
     r"\btrue\b": "1",
     r"\bfalse\b": "0",
 }
@@ -25,6 +27,8 @@ _SAMPLE = 10_000
 _COLUMN = 8  # fewer distinct values may all have as many digits by chance
 
 EXACT_INTEGERS = 2**53  # float64 holds every integer below this
+WHOLE_IN_FP32 = 2**24  # every fp32 value from here on is a whole number
+UNDECODED = re.compile(r"\\x[89a-f][\da-f]")  # a byte that was not UTF-8
 
 
 def respelt(text: str) -> str:
@@ -32,7 +36,7 @@ def respelt(text: str) -> str:
     if re.search(r"[^-+.,eE0-9\n]", text):
         for spelling, plain in _SPELLINGS.items():
             text = re.sub(spelling, plain, text, flags=re.IGNORECASE)
-    return ungrouped(text, " '\u00a0\u202f\u2019\ufffd")  # the last is Windows' no-break space
+    return ungrouped(text, " '\u00a0\u202f\u2019")
 
 
 def ungrouped(text: str, marks: str) -> str:

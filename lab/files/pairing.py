@@ -143,6 +143,10 @@ def _pairing(
 def pair_contents(actual: Contents, expected: Contents) -> Pairing:
     """By name, or without the names of two folders' main files, if that pairs more."""
     plain = pair_nested(actual.tensors, expected.tensors, actual.numbers | expected.numbers)
+    if len(plain.pairs) == 1 and not plain.how:
+        name, partner = plain.pairs[0]
+        if name not in (partner, actual.stand_in) and partner != expected.stand_in:
+            plain = replace(plain, how=f"the lone tensors {name!r} and {partner!r} are paired")
     if not (actual.aliases or expected.aliases):
         return plain
     left, right = ({c.aliases.get(n, n): n for n in c.tensors} for c in (actual, expected))

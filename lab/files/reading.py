@@ -15,7 +15,7 @@ from lab.files import folders
 from lab.files.binary import read_onnx_tensor, read_raw, read_safetensors
 from lab.files.checkpoints import is_checkpoint, read_checkpoint
 from lab.files.gguf import read_gguf
-from lab.files.json_files import read_json
+from lab.files.json_files import JSON_SUFFIXES, read_json
 from lab.files.layout import NO_HINTS, UNNAMED, Array, Contents, Hints, Unread, listed
 from lab.files.npy import read_numpy
 from lab.files.outputs import is_report, note_inputs
@@ -23,7 +23,6 @@ from lab.files.paths import AnyPath, as_path
 from lab.files.text import read_text
 from lab.files.unreadable import LFS_CURE, cure_for, is_lfs_pointer
 
-_JSON = (".json", ".jsonl", ".ndjson")
 _POSITION = re.compile(r"(arr_)?\d+")  # of numpy.savez(path, x, y) and torch.save((x, y), path)
 _NO_SHARD = "it is a shard that is missing or damaged"
 
@@ -43,7 +42,7 @@ READERS: dict[str, Callable[[Path, Hints], Contents]] = {
     ".bin": _read_bin,
     ".raw": read_raw,
     **dict.fromkeys((".csv", ".tsv", ".txt"), read_text),
-    **dict.fromkeys(_JSON, read_json),
+    **dict.fromkeys(JSON_SUFFIXES, read_json),
 }
 """By suffix. Of two files that differ only in that, the one listed first gets the plain name."""
 
@@ -76,7 +75,9 @@ def read_contents(path: AnyPath, hints: Hints = NO_HINTS) -> Contents:
         _add_folder(contents, source, hints)
     else:
         found = _read_file(source, hints)
-        _merge(contents, found, source.name, source.name[: -len(_suffix(source))], prefix="")
+        stem = source.name[: -len(_suffix(source))]
+        _merge(contents, found, source.name, stem, prefix="")
+        contents.stand_in = stem if UNNAMED in found.tensors else ""
     contents.notes += [
         f"{name} in {source.name} was not read. "
         + (unread.reason or cure_for(unread.path) or "No reader knows its suffix.")
@@ -165,7 +166,7 @@ def _add_folder(contents: Contents, folder: Path, hints: Hints) -> None:
     ranked = sorted(read, key=lambda n: (n not in shared, list(READERS).index(_suffix(Path(n)))))
     stems = folders.stems({name: _suffix(Path(name)) for name in ranked})
     named = [name for name in ranked if read[name].tensors.keys() - {UNNAMED}]
-    main = folders.main_files([name for name in named if not name.lower().endswith(_JSON)])
+    main = folders.main_files([name for name in named if not name.lower().endswith(JSON_SUFFIXES)])
     for name, found in read.items():
         prefix = f"{stems[name].rstrip('/')}/".lstrip("/")
         _merge(contents, found, name, stems[name], prefix)
@@ -196,7 +197,7 @@ def _read_in_folder(path: Path, hints: Hints) -> Contents | Unread | None:
     # For `diff`, whatever is not known by its name to be a setting or a log must be accounted for.
     counts = hints.plain_numbers and (not folders.is_setting(path) or folders.may_be_results(path))
     reason = ""
-    if _suffix(path) and (counts or _suffix(path) not in _JSON):
+    if _suffix(path) and (counts or _suffix(path) not in JSON_SUFFIXES):
         try:
             found = _read_file(path, replace(hints, plain_numbers=counts))
         except LimitError:

@@ -16,7 +16,7 @@ import numpy as np
 
 from lab.errors import LabError
 from lab.files.layout import Array, listed
-from lab.files.numerals import is_number, respelt, share_of_numbers, ungrouped
+from lab.files.numerals import UNDECODED, is_number, respelt, share_of_numbers, ungrouped
 
 _COMMENT = re.compile(r"(?:^|\s)(?:#(?![A-Z]{3}|N/A)|//).*|^%.*")  # but not #N/A or #NUM!
 _ERROR_CELL = re.compile(r"#(N/A|[A-Z/0]+[!?])")  # as a spreadsheet writes it
@@ -87,9 +87,8 @@ def find_table(text: str, decimal: str, *, is_exported: bool) -> Table:
     if above:
         dropped = [f"line {n} ({listed(_trimmed(cells), 4):.60})" for n, cells in above.items()]
         table.notes.append(f"Taken for a title or header, and left out: {listed(dropped, 3)}.")
-    # A row of data may be among them, so those with a number are compared as text.
-    if numbered := [lines[n] for n, cells in above.items() if n != top and share_of_numbers(cells)]:
-        table.labels["title"] = numbered
+    if rows_above := [lines[n] for n in above if n != top and _may_be_a_row(above[n], last)]:
+        table.labels["title"] = rows_above
     is_sheet = (mark == ";" or (is_exported and mark != " ")) and not _counts(header)
     _choose_rows(table, ~np.isin(body, gaps), unsure=unsure, is_sheet=is_sheet)
     _choose_columns(table, written)
@@ -103,6 +102,12 @@ def _rows_by_line(text: str) -> dict[int, str]:
     rows = _QUOTED_CELL.sub(lambda cell: cell[0].replace("\n", _LINE_BREAK), text).split("\n")
     starts = accumulate((1 + row.count(_LINE_BREAK) for row in rows), initial=1)
     return dict(zip(starts, rows, strict=False))
+
+
+def _may_be_a_row(cells: list[str], last: list[str]) -> bool:
+    """Whether a line above the header could be data or an upper level of the header."""
+    spans_columns = len(cells) == len(last) and sum(map(bool, cells)) > 1
+    return spans_columns or share_of_numbers(cells) > 0
 
 
 def _labelled_rows(remarks: dict[int, str], others: dict[int, str], mark: str) -> dict[int, str]:
@@ -208,11 +213,13 @@ def _first_row(lines: list[str], mark: str) -> tuple[int, bool]:
     last = _split(lines[-1], mark) if lines else []
     width, outer = len(last), len([*takewhile(_is_label, last[1:-1])])
     tail = [row for line in lines[1:][-20:] if len(row := _split(line, mark)) == width]
-    places = [
-        at
-        for at, cell in enumerate(last[outer:], outer)
-        if at == outer or not (_is_label(cell) if cell else _are_labels(row[at] for row in tail))
-    ]
+
+    def has_words(at: int) -> bool:
+        column = [row[at] for row in tail]
+        has_units = len(column) > 1 and all(column) and not share_of_numbers(column)  # as in 12ms
+        return has_units or (_is_label(last[at]) if last[at] else _are_labels(column))
+
+    places = [at for at in range(outer, width) if at == outer or not has_words(at)]
 
     def inner(line: str) -> list[str]:
         """Without the outer levels of an index that has several, and later columns of words."""
@@ -240,7 +247,7 @@ def _first_row(lines: list[str], mark: str) -> tuple[int, bool]:
 
 def _is_data(cells: list[str], last: list[str], labelled: bool) -> bool:
     """Lenient, so that a row with a slip in it is refused later rather than dropped as a title."""
-    cells = ["nan" if _ERROR_CELL.fullmatch(c) else c.replace("\ufffd", "") for c in cells]
+    cells = ["nan" if _ERROR_CELL.fullmatch(c) else UNDECODED.sub("", c) for c in cells]
     is_row = labelled and len(cells) == len(last) > 2 and _is_label(cells[0])
     if is_row and share_of_numbers(cells[1:]) >= 0.5:
         return True
@@ -282,6 +289,8 @@ def _choose_rows(table: Table, filled: Array, *, unsure: bool, is_sheet: bool) -
     if is_sheet:
         unpadded = np.arange(filled.size) <= np.flatnonzero(filled)[-1]
         table.rows = [Choice(unpadded), Choice(filled | True, "Empty rows were read as NaN.")]
+        if not unpadded.all():
+            table.notes.append("Rows of empty cells at its end were taken for padding.")
     if unsure:
         note = f"Line {table.lines[0]} was taken for a header that counts the columns."
         below = np.arange(filled.size) > filled.argmax()

@@ -17,6 +17,8 @@ from lab.files import layout, limits
 from lab.files.layout import UNNAMED, Array, Contents, Hints
 from lab.files.numerals import (
     EXACT_INTEGERS,
+    UNDECODED,
+    WHOLE_IN_FP32,
     Digits,
     are_integers_with_gaps,
     is_number,
@@ -27,7 +29,6 @@ from lab.files.tables import Table, find_table
 
 _PRINTED = re.compile(r"\s*(?:[\w.]+\()?(\[[\s\[]*(?:[-+.\d\]]|nan|inf|true|false))", re.IGNORECASE)
 _TOKEN = re.compile(r"[^\s,\[\]]+")
-_WHOLE_ANYWAY = 2.0**24  # every fp32 value from here on is a whole number
 
 
 @dataclass(frozen=True)
@@ -59,9 +60,9 @@ class Written:
         return replace(self, titles=titles, column_digits=digits, others=())
 
 
-def decode_text(data: bytes) -> str:
+def decode_text(data: bytes, errors: str = "replace") -> str:
     """UTF-8, UTF-16 or UTF-32, with plain line ends and without the fence of a pasted block."""
-    text = data.decode(json.detect_encoding(data), errors="replace")
+    text = data.decode(json.detect_encoding(data), errors)
     text = re.sub("[\ufeff\u200b]", "", text).rstrip("\x1a\0")
     if "\0" in text:
         raise LabError("It is not text, or its end is cut off. Save it as UTF-8 text.")
@@ -71,7 +72,8 @@ def decode_text(data: bytes) -> str:
 def read_text(path: Path, hints: Hints) -> Contents:
     """A matrix, or a vector if there is one row or column. Whole numbers alone give int64."""
     limits.TEXT_BYTES.check(path.stat().st_size, "It")
-    text = decode_text(data := path.read_bytes())
+    # Words in another encoding are spelt as escapes, so that those which differ still do.
+    text = decode_text(data := path.read_bytes(), "backslashreplace")
     if printed := _PRINTED.match(text):
         values, written, notes = _read_printed(text, printed.start(1))
     else:
@@ -161,7 +163,7 @@ def _typed(values: Array, cells: Array) -> Array:
     """As int64 if they are spelt as integers, or are whole where a float need not be."""
     if not np.all(np.isfinite(values) & (values == np.trunc(values))):
         return values
-    if np.abs(values).max(initial=0) < _WHOLE_ANYWAY:
+    if np.abs(values).max(initial=0) < WHOLE_IN_FP32:
         return values.astype(np.int64)
     try:
         return cells.astype(np.int64)
@@ -183,7 +185,7 @@ def _not_a_number(line: int, cell: str, decimal: str) -> LabError:
             f"is no number under a decimal {decimal}, which the rest has or was said to have. Use "
             "one decimal mark throughout"
         )
-    elif "\ufffd" in cell:
+    elif UNDECODED.search(cell):
         problem = "has a character that is not UTF-8. Save the file as UTF-8"
     else:
         problem = "is not a number. Correct it, or begin the line with # if it is a remark"

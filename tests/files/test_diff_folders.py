@@ -74,8 +74,9 @@ def test_a_longer_log_of_mixed_records_is_no_pass(tmp_path, extra):
             (tmp_path / name).write_text("\n".join(map(json.dumps, rows)))
         return lab.diff(tmp_path / "a.jsonl", tmp_path / "b.jsonl")
 
-    assert diff([*records, extra]).verdict == "inconclusive"
+    assert diff([*records, extra]).verdict == "mismatch"
     assert diff([records[0] | {"more": 1}, records[1]])
+    assert wrong(diff(records[::-1])) == ["loss", "eval_loss"]
 
 
 @pytest.mark.parametrize(
@@ -176,3 +177,30 @@ def test_a_namespace_in_memory_is_compared_with_its_file(tmp_path):
     torch.save({"w": X, "args": argparse.Namespace(lr=0.1, run="a")}, path := tmp_path / "a.pt")
     assert lab.diff({"w": X, "args": argparse.Namespace(lr=0.1, run="a")}, path)
     assert not lab.diff({"w": X, "args": argparse.Namespace(lr=0.2, run="a")}, path)
+
+
+@pytest.mark.parametrize("last", [{}, {"eval_loss": 2.5}])
+def test_records_are_named_by_their_keys_whichever_they_have(tmp_path, last):
+    records = [{"loss": 2.5, "time": 1.25}, {"loss": 1.5, "time": 2.25}]
+    (path := tmp_path / "b.jsonl").write_text("\n".join(map(json.dumps, records)))
+    actual = [records[0], records[1] | {"time": 9.5} | last]
+    assert wrong(lab.diff(actual, path)) == ["time"]
+    assert lab.diff(actual, path, ignore="time")
+
+
+def test_a_pickled_modules_configuration_is_compared(tmp_path):
+    module = nn.Linear(2, 2)
+    for name, theta in (("a.pt", 1e4), ("b.pt", 1e5)):
+        module.config = argparse.Namespace(rope={"theta": theta})
+        module.config.parent = module.config
+        torch.save(module, tmp_path / name)
+    assert lab.diff(tmp_path / "a.pt", tmp_path / "a.pt")
+    assert "rope.theta" in lab.diff(tmp_path / "a.pt", tmp_path / "b.pt").summary()
+
+
+def test_stale_shards_are_named_as_copies_and_not_as_tied(tmp_path):
+    actual, expected = folders(tmp_path, {"config.json": "{}"})
+    for side in (actual, expected):
+        save_file({"wte.weight": torch.tensor(X)}, side / "model.safetensors")
+    save_file({"wte.weight": -torch.tensor(X)}, actual / "model-00001-of-00001.safetensors")
+    assert "another file" in lab.diff(actual, expected).summary()

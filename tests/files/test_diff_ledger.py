@@ -348,7 +348,7 @@ def test_a_dataframes_titles_and_labels_count_as_those_of_its_csv(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "still_open"), [("dog", []), ("cat", ["p/0.text"]), (None, ["p/0.text"])]
+    ("text", "still_open"), [("dog", []), ("cat", ["p/text"]), (None, ["p/text"])]
 )
 def test_records_with_mixed_keys_keep_their_text(sides, text, still_open):
     for side, word in zip(sides, (text, "dog"), strict=True):
@@ -379,3 +379,17 @@ def test_an_integer_beyond_64_bits_must_be_equal():
 )
 def test_a_count_in_floats_is_not_excused_as_rounding(actual, expected, arithmetic, verdict):
     assert lab.diff(np.float32(actual), np.float32(expected), arithmetic).verdict == verdict
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_integers_are_not_excused_by_the_dtype_of_their_copy(order):
+    ids = torch.arange(20_000, 20_064)
+    assert lab.diff(*(ids.float(), ids)[::order])
+    assert lab.diff(*(torch.tensor([1.0000001, 2]), torch.tensor([1, 2]))[::order])
+    assert not lab.diff(*(ids.flip(0).bfloat16(), ids)[::order])
+
+
+def test_lone_tensors_under_other_names_are_said_to_be_paired(tmp_path):
+    assert "val_loss" in lab.diff({"train_loss": X}, {"val_loss": X}).summary()
+    np.save(tmp_path / "a.npy", X)
+    assert "paired" not in lab.diff(tmp_path / "a.npy", {"val_loss": X}).summary()

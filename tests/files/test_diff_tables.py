@@ -161,3 +161,46 @@ def test_json_lines_pair_with_a_tables_columns(tmp_path, order, index, rows):
     assert verdict(log(rows, loss=2.5)) == "mismatch"
     assert verdict(log(rows, step=log(rows).step + 1)) == "mismatch"
     assert verdict(log(rows, split="test")) == "inconclusive"
+
+
+def test_words_in_another_encoding_are_told_apart(tmp_path):
+    def saved(name, word):
+        (tmp_path / name).write_bytes(f"id,label\n1,{word}\n2,x\n".encode("cp1251"))
+        return tmp_path / name
+
+    expected = saved("b.csv", "\u043a\u0438\u0442")
+    assert lab.diff(expected, expected)
+    assert having(lab.diff(saved("a.csv", "\u043a\u043e\u0442"), expected), "open") == ["a[label]"]
+
+
+def test_every_level_of_a_header_is_compared(tmp_path):
+    def text(*measures):
+        titles = pd.MultiIndex.from_product([measures, ["mean", "std"]])
+        return pd.DataFrame(X[:4].T, columns=titles).to_csv()
+
+    assert diff_texts(tmp_path, text("loss", "acc"), text("loss", "acc"))
+    assert not diff_texts(tmp_path, text("acc", "loss"), text("loss", "acc"))
+
+
+@pytest.mark.parametrize(
+    "written", ["model,acc\nbert,91%\ngpt,88.5%\n", "model;acc\nbert;91 %\ngpt;88,5 %\n"]
+)
+def test_a_percentage_is_a_number(tmp_path, written):
+    (path := tmp_path / "a.csv").write_text(written)
+    assert lab.diff(path, [0.91, 0.885])
+    assert not lab.diff(path, [0.91, 0.895])
+
+
+def test_columns_with_units_are_words(tmp_path):
+    text = "op,time,mem,loss\nmm,12ms,3GB,0.5\nadd,{},4GB,0.25\n"
+    assert diff_texts(tmp_path, text.format("13ms"), text.format("13ms"))
+    result = diff_texts(tmp_path, text.format("9ms"), text.format("13ms"))
+    assert having(result, "open") == ["a[time]"]
+
+
+@pytest.mark.parametrize("arithmetic", [None, "bf16"])
+def test_a_clocks_seconds_are_not_excused_as_fp32(diff, arithmetic):
+    start = 1.7e9 + np.array([0.125, 7.25, 13.5])
+    assert not diff(log(3, clock=start + 900), log(3, clock=start), arithmetic=arithmetic)
+    assert diff(log(3, clock=start + 900), log(3, clock=start), ignore="clock")
+    assert diff(log(3, clock=start + 1e-6), log(3, clock=start), arithmetic=arithmetic)
