@@ -16,7 +16,7 @@ from lab.diffing.findings import (
 )
 from lab.diffing.lines import Grid
 from lab.diffing.thresholds import LIMITS
-from lab.files.layout import listed
+from lab.files.layout import Array, listed
 from lab.files.pairing import Pairing
 from lab.results import Cause, Element, TensorDiff, Tolerance, Verdict
 from lab.results.ledger import Entry, open_clause, unjudged_clauses
@@ -278,6 +278,10 @@ def _shape_cause(finding: Finding) -> Cause:
         text = "the shapes differ only by axes of size 1"
     elif finding.patterns:
         return finding.patterns[0]
+    elif finding.pair.is_text and _without_empty_rows(actual) == _without_empty_rows(expected):
+        text = (
+            "the shapes differ only by rows of empty cells or NaN, so remove any that are padding"
+        )
     elif sorted(actual.shape) == sorted(expected.shape):
         is_image = actual.ndim == 4 and actual.shape[0] == expected.shape[0]
         look = "NHWC against NCHW" if is_image else "transposed"
@@ -287,6 +291,13 @@ def _shape_cause(finding: Finding) -> Cause:
     else:
         text = "nothing is broadcast, so give tensors of one shape"
     return Cause(name="shape", text=text)
+
+
+def _without_empty_rows(values: Array) -> tuple[int, ...]:
+    """The shape that is left."""
+    rows = np.atleast_1d(values)
+    is_empty = (rows != rows).all(axis=tuple(range(1, rows.ndim)))
+    return len(rows) - int(is_empty.sum()), *rows.shape[1:]
 
 
 def _baseline_remarks(findings: list[Finding], most: int) -> list[str]:

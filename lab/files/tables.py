@@ -68,19 +68,22 @@ def find_table(text: str, decimal: str, *, is_exported: bool) -> Table:
     lines, filled = lines | rows, sorted({*filled, *rows})
     first, unsure = _first_row([lines[n] for n in filled], mark)
     above = {n: _split(lines[n], mark) for n in filled[:first]}
-    top = max(above, default=0)
-    header, last = above.get(top, []), _split(lines[filled[-1]], mark)
+    last = _split(lines[filled[-1]], mark)
+    top = _header_line(above, len(last))
+    header = above.get(top, [])
     is_title = 0 < len(_trimmed(header)) < len(_trimmed(last))
     # Pandas writes a row of NaN as empty cells. Below a title, the table has not begun yet.
     gaps = [
         n
         for n in lines.keys() - filled
-        if n > (filled[first] if is_title else top)
+        if n > (filled[first] if is_title else max(above, default=0))
         if lines[n].strip(None if mark == " " else " ")
         if _split(lines[n], mark) == [""] * len(last)
     ]
     body = sorted([*filled[first:], *gaps])
     written = _cells({n: lines[n] for n in body}, mark)
+    if header and lines[top].count(mark) == lines[top].count(f"{mark} "):
+        written = _without_separators_space(written)
     header = header or _commented_titles([s for n, s in cut.items() if n < body[0]], last, mark)
     stripped = np.asarray(np.frompyfunc(str.strip, 1, 1)(written))
     table = Table(stripped, body, mark, header, doubt=doubt)
@@ -102,6 +105,27 @@ def _rows_by_line(text: str) -> dict[int, str]:
     rows = _QUOTED_CELL.sub(lambda cell: cell[0].replace("\n", _LINE_BREAK), text).split("\n")
     starts = accumulate((1 + row.count(_LINE_BREAK) for row in rows), initial=1)
     return dict(zip(starts, rows, strict=False))
+
+
+def _header_line(above: dict[int, list[str]], width: int) -> int:
+    """The last line above the numbers, unless that is a rule or units below fuller titles."""
+
+    def words(line: int) -> int:
+        return len({cell for cell in above[line] if re.search(r"[^\W\d]", cell)})
+
+    lowest = max(above, default=0)
+    has_two = all(len(above.get(line, ())) == width for line in (lowest - 1, lowest))
+    if has_two and not share_of_numbers(above[lowest]) and words(lowest - 1) > words(lowest):
+        return lowest - 1
+    return lowest
+
+
+def _without_separators_space(cells: Array) -> Array:
+    """A space that follows every separator belongs to it, and not to a word."""
+    later = cells[:, 1:]
+    if not all(cell.startswith(" ") for cell in later.flat if cell):
+        return cells
+    return np.hstack([cells[:, :1], np.frompyfunc(str.removeprefix, 2, 1)(later, " ")])
 
 
 def _may_be_a_row(cells: list[str], last: list[str]) -> bool:

@@ -98,7 +98,9 @@ def test_titles_that_only_count_leave_one_matrix(tmp_path):
 def test_a_row_of_empty_cells_is_nan(tmp_path, rows, options):
     frame = pd.DataFrame(X[:2], columns=[*"xyz"])
     text, without = (f.to_csv(index=False, **options) for f in (frame.reindex(rows), frame))
-    assert diff_texts(tmp_path, text, without).verdict == "mismatch"
+    result = diff_texts(tmp_path, text, without)
+    assert result.verdict == "mismatch"
+    assert "rows of empty cells" in result.causes[0].text
     assert lab.diff(tmp_path / "a.csv", frame.reindex(rows))
 
 
@@ -204,3 +206,17 @@ def test_a_clocks_seconds_are_not_excused_as_fp32(diff, arithmetic):
     assert not diff(log(3, clock=start + 900), log(3, clock=start), arithmetic=arithmetic)
     assert diff(log(3, clock=start + 900), log(3, clock=start), ignore="clock")
     assert diff(log(3, clock=start + 1e-6), log(3, clock=start), arithmetic=arithmetic)
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "step, split, loss\n1, train, 2.5\n2, val, 1.5\n",
+        "step,split,loss\n-,,nats\n1,train,2.5\n2,val,1.5\n",
+        "step,split,loss\n---,---,---\n1,train,2.5\n2,val,1.5\n",
+    ],
+)
+def test_spaces_after_separators_and_a_row_of_units_change_nothing(tmp_path, typed):
+    clean = "step,split,loss\n1,train,2.5\n2,val,1.5\n"
+    assert diff_texts(tmp_path, typed, clean, same_names=True)
+    assert wrong(diff_texts(tmp_path, typed.replace("1.5", "1.7"), clean)) == ["a[loss]"]
