@@ -1,31 +1,29 @@
-"""The cells of delimited text, without titles, headers and labels.
+"""Which cells of delimited text are its numbers, and which its titles, header and labels."""
 
-`numpy.loadtxt` splits them. Pandas' reader would fill a row that is cut short with NaN, and is
-slow on tables as wide as a vocabulary.
-"""
-
-import csv
 import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import accumulate, takewhile
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lab.errors import LabError
+from lab.files.cells import (
+    LINE_BREAK,
+    find_separator,
+    rows_by_line,
+    split_line,
+    split_rows,
+    trimmed,
+    without_separators_space,
+)
 from lab.files.layout import Array, listed
 from lab.files.numerals import UNDECODED, is_number, respelt, share_of_numbers, ungrouped
 
 _COMMENT = re.compile(r"(?:^|\s)(?:#(?![A-Z]{3}|N/A)|//).*|^%.*")  # but not #N/A or #NUM!
 _ERROR_CELL = re.compile(r"#(N/A|[A-Z/0]+[!?])")  # as a spreadsheet writes it
-_SEPARATORS = {";": ";", "|": r"\|", ",": r",\s|,$|\s,|^,", "\t": "\t"}
-_DECIMAL_COMMA = re.compile(r"[+\-\u2212]?\d+(,\d+)?([eE][+-]?\d+)?|[+-]?(nan|inf)", re.IGNORECASE)
-_SPACED_COMMAS = re.compile(r"\d,\d+(e[+-]?\d+)? +\S|(\d|nan|inf) +[+-]?\d+,\d", re.IGNORECASE)
-_QUOTED_CELL = re.compile(r'(?<![^,;\t\n])"(?:[^"]|"")*+"(?![^,;\t\n])')
-_SPACED_QUOTE = re.compile(r' *("[^"]*")')
-_LINE_BREAK = "\u2424"  # stands for one inside a cell
 _SLIP = re.compile(r"\W?[\d.,]+\S{0,2}|#\S+|n/?a|null|none", re.IGNORECASE)
 
 
@@ -59,36 +57,38 @@ def find_table(text: str, decimal: str, *, is_exported: bool) -> Table:
     `is_exported` says that the file has a spreadsheet's line ends or byte order mark.
     """
     declared = re.match(r'\s*"?sep=([^"\n])"?[;,\t]*\n', text, re.IGNORECASE)
-    whole = _rows_by_line(ungrouped(text, "\u00a0\u202f"))
+    whole = rows_by_line(ungrouped(text, "\u00a0\u202f"))
     lines = {n: _COMMENT.sub("", s) if re.search("[#/%]", s) else s for n, s in whole.items()}
     filled = [n for n, line in lines.items() if re.search(r'[^\s,;|"]', line)]
-    mark, doubt = (declared[1], "") if declared else _separator([lines[n] for n in filled], decimal)
+    mark, doubt = (
+        (declared[1], "") if declared else find_separator([lines[n] for n in filled], decimal)
+    )
     cut = {n: line for n, line in whole.items() if line != lines[n]}
     rows = _labelled_rows(cut, {n: lines[n] for n in filled if n not in cut}, mark) if cut else {}
     lines, filled = lines | rows, sorted({*filled, *rows})
     first, unsure = _first_row([lines[n] for n in filled], mark)
-    above = {n: _split(lines[n], mark) for n in filled[:first]}
-    last = _split(lines[filled[-1]], mark)
+    above = {n: split_line(lines[n], mark) for n in filled[:first]}
+    last = split_line(lines[filled[-1]], mark)
     top = _header_line(above, len(last))
     header = above.get(top, [])
-    is_title = 0 < len(_trimmed(header)) < len(_trimmed(last))
+    is_title = 0 < len(trimmed(header)) < len(trimmed(last))
     # Pandas writes a row of NaN as empty cells. Below a title, the table has not begun yet.
     gaps = [
         n
         for n in lines.keys() - filled
         if n > (filled[first] if is_title else max(above, default=0))
         if lines[n].strip(None if mark == " " else " ")
-        if _split(lines[n], mark) == [""] * len(last)
+        if split_line(lines[n], mark) == [""] * len(last)
     ]
     body = sorted([*filled[first:], *gaps])
-    written = _cells({n: lines[n] for n in body}, mark)
+    written = split_rows({n: lines[n] for n in body}, mark)
     if header and lines[top].count(mark) == lines[top].count(f"{mark} "):
-        written = _without_separators_space(written)
+        written = without_separators_space(written)
     header = header or _commented_titles([s for n, s in cut.items() if n < body[0]], last, mark)
     stripped = np.asarray(np.frompyfunc(str.strip, 1, 1)(written))
     table = Table(stripped, body, mark, header, doubt=doubt)
     if above:
-        dropped = [f"line {n} ({listed(_trimmed(cells), 4):.60})" for n, cells in above.items()]
+        dropped = [f"line {n} ({listed(trimmed(cells), 4):.60})" for n, cells in above.items()]
         table.notes.append(f"Taken for a title or header, and left out: {listed(dropped, 3)}.")
     if rows_above := [lines[n] for n in above if n != top and _may_be_a_row(above[n], last)]:
         table.labels["title"] = rows_above
@@ -98,13 +98,6 @@ def find_table(text: str, decimal: str, *, is_exported: bool) -> Table:
     if "#" in text:
         _set_marked_cells_aside(table)
     return table
-
-
-def _rows_by_line(text: str) -> dict[int, str]:
-    """Each row by the number of its first line. A quoted cell may go on over several."""
-    rows = _QUOTED_CELL.sub(lambda cell: cell[0].replace("\n", _LINE_BREAK), text).split("\n")
-    starts = accumulate((1 + row.count(_LINE_BREAK) for row in rows), initial=1)
-    return dict(zip(starts, rows, strict=False))
 
 
 def _header_line(above: dict[int, list[str]], width: int) -> int:
@@ -120,14 +113,6 @@ def _header_line(above: dict[int, list[str]], width: int) -> int:
     return lowest
 
 
-def _without_separators_space(cells: Array) -> Array:
-    """A space that follows every separator belongs to it, and not to a word."""
-    later = cells[:, 1:]
-    if not all(cell.startswith(" ") for cell in later.flat if cell):
-        return cells
-    return np.hstack([cells[:, :1], np.frompyfunc(str.removeprefix, 2, 1)(later, " ")])
-
-
 def _may_be_a_row(cells: list[str], last: list[str]) -> bool:
     """Whether a line above the header could be data or an upper level of the header."""
     spans_columns = len(cells) == len(last) and sum(map(bool, cells)) > 1
@@ -136,14 +121,14 @@ def _may_be_a_row(cells: list[str], last: list[str]) -> bool:
 
 def _labelled_rows(remarks: dict[int, str], others: dict[int, str], mark: str) -> dict[int, str]:
     """The lines that only look like comments: rows of the table with a label such as `##ing`."""
-    if not (table := [_split(line, mark) for line in others.values()]):
+    if not (table := [split_line(line, mark) for line in others.values()]):
         return {}
     start = min(others)
 
     def numbered(rows: Iterable[list[str]]) -> list[list[str]]:
         return [row for row in rows if len(row) == len(table[-1]) > 1 and share_of_numbers(row)]
 
-    data = numbered(table) or numbered(_split(s, mark) for n, s in remarks.items() if n > start)
+    data = numbered(table) or numbered(split_line(s, mark) for n, s in remarks.items() if n > start)
     if not data:
         return {}
     has_text = [
@@ -163,12 +148,14 @@ def _labelled_rows(remarks: dict[int, str], others: dict[int, str], mark: str) -
         values = [cell for cell, is_text in zip(cells, has_text, strict=True) if not is_text]
         return bool(values) and all(is_number(cell) or not cell for cell in values)
 
-    return {n: s for n, s in remarks.items() if is_row(_split(s, mark), in_body=n > start)}
+    return {n: s for n, s in remarks.items() if is_row(split_line(s, mark), in_body=n > start)}
 
 
 def _commented_titles(remarks: list[str], last: list[str], mark: str) -> list[str]:
     """From the last comment above the table that has a word for each column, as NumPy writes."""
-    headers = (_split(line.lstrip("# "), mark) for line in remarks[::-1] if line.startswith("#"))
+    headers = (
+        split_line(line.lstrip("# "), mark) for line in remarks[::-1] if line.startswith("#")
+    )
     for cells in headers:
         are_words = all(re.search(r"^$|[^\W\d]", c) and not re.search(r":( |$)", c) for c in cells)
         if len(cells) == len(last) > 1 and are_words and not share_of_numbers(cells):
@@ -193,50 +180,11 @@ def _is_indexed(header: list[str], last: list[str]) -> bool:
     return len(header) == len(last) and not header[0]
 
 
-def _separator(lines: list[str], decimal: str) -> tuple[str, str]:
-    """It, and any doubt of it. The last lines decide, since a title may hold any punctuation."""
-    if _has_header_with_commas(lines):
-        return ",", ""
-    tail = [line[:2000].strip(" ") for line in lines[-500:]]
-    data = [line for line in tail if _is_mostly_numbers(re.findall(r'[^\s,;|"]+', line))]
-    unquoted = re.sub(r'"[^"\n]*("|$)', "0", "\n".join(data or tail), flags=re.MULTILINE)
-    for mark, sign in _SEPARATORS.items():
-        is_in_a_label = "," in unquoted and 2 * unquoted.count(mark) < unquoted.count("\n")
-        if re.search(sign, unquoted) and not is_in_a_label:
-            return mark, ""
-    if "," not in unquoted or _SPACED_COMMAS.search(unquoted):
-        return " ", ""
-    if decimal == "point" or not data or not all(map(_DECIMAL_COMMA.fullmatch, data)):
-        return ",", ""
-    # Each line could be two whole numbers, or one number with a decimal comma.
-    if decimal == "comma" or re.search(r",0\d|-0,|,\d+[eE]|^[^,\n]+$", unquoted, re.MULTILINE):
-        return " ", ""
-    return ",", (
-        f"{data[0]!r} was read as two columns, but is ambiguous: it could be one number with a "
-        "decimal comma. If so, set decimal to 'comma'."
-    )
-
-
-def _has_header_with_commas(lines: list[str]) -> bool:
-    """Whether commas alone part some titles, and each row below has as many, whatever its words."""
-    bare = [_QUOTED_CELL.sub("text", line) for line in lines[:20]]
-    return any(
-        re.search(r"[^\W\d],[^\W\d]", line)
-        and not re.search(r"[;|\t]", line)
-        and {row.count(",") for row in bare[at + 1 :]} == {line.count(",")}
-        for at, line in enumerate(bare)
-    )
-
-
-def _is_mostly_numbers(cells: list[str]) -> bool:
-    return share_of_numbers(cells) > 0.5 or (len(cells) == 2 and is_number(cells[1]))
-
-
 def _first_row(lines: list[str], mark: str) -> tuple[int, bool]:
     """Where the numbers begin, and whether that row could be pandas' header 0, 1, 2."""
-    last = _split(lines[-1], mark) if lines else []
+    last = split_line(lines[-1], mark) if lines else []
     width, outer = len(last), len([*takewhile(_is_label, last[1:-1])])
-    tail = [row for line in lines[1:][-20:] if len(row := _split(line, mark)) == width]
+    tail = [row for line in lines[1:][-20:] if len(row := split_line(line, mark)) == width]
 
     def has_words(at: int) -> bool:
         column = [row[at] for row in tail]
@@ -247,7 +195,7 @@ def _first_row(lines: list[str], mark: str) -> tuple[int, bool]:
 
     def inner(line: str) -> list[str]:
         """Without the outer levels of an index that has several, and later columns of words."""
-        cells = _split(line, mark)
+        cells = split_line(line, mark)
         return [cells[at] for at in places] if len(cells) == width else cells
 
     last = [last[at] for at in places]
@@ -261,7 +209,7 @@ def _first_row(lines: list[str], mark: str) -> tuple[int, bool]:
         raise LabError("It holds no row of numbers. Save one tensor, a row to a line.")
     cells, *below = map(inner, lines[first : first + 20])
     titled = not is_number(cells[0])
-    if not below or not _counts(_trimmed(cells)[titled:]):
+    if not below or not _counts(trimmed(cells)[titled:]):
         return first, False
     if titled and (not cells[0] or is_number(last[0])):
         return first + all(row[0] for row in below), False
@@ -276,35 +224,13 @@ def _is_data(cells: list[str], last: list[str], labelled: bool) -> bool:
     if is_row and share_of_numbers(cells[1:]) >= 0.5:
         return True
     filled, share = [cell for cell in cells if cell], share_of_numbers(cells)
-    if share == 1 or (len(cells) != len(last) and len(_trimmed(cells)) != len(_trimmed(last))):
+    if share == 1 or (len(cells) != len(last) and len(trimmed(cells)) != len(trimmed(last))):
         return share == 1
     if len(cells) == 1:
         return bool(_SLIP.fullmatch(cells[0]))
     return share >= 0.5 and (
         len(filled) > 2 or is_number(filled[0]) or filled[0].startswith("#") or labelled
     )
-
-
-def _cells(lines: dict[int, str], mark: str) -> Array:
-    """A separator may end some rows and not others, as in an array of C."""
-    rows = [_SPACED_QUOTE.sub(r"\1", s) if mark != " " and '"' in s else s for s in lines.values()]
-    if len({row.count(mark) for row in rows}) > 1:
-        widths = {n: len(_trimmed(_split(line, mark))) for n, line in lines.items()}
-        if len(set(widths.values())) == 1:
-            rows = [re.sub(rf"({re.escape(mark)} *)+$", "", row) for row in rows]
-    try:
-        cells = np.loadtxt(rows, object, None, mark.strip(" ") or None, ndmin=2, quotechar='"')
-    except ValueError:
-        (top, above), *below = ((n, _split(line, mark)) for n, line in lines.items())
-        line, row = next(((n, row) for n, row in below if len(row) != len(above)), (top, above))
-        raise LabError(
-            f"Line {line} has {len(row)} cells ({listed(row, 3):.80}), but line {top} has "
-            f"{len(above)}. Give every row as many numbers, or nan for a gap, and begin any remark "
-            "with #."
-        ) from None
-    if len(cells) != len(rows):
-        raise LabError("A quote is opened on one line and closed on another. Remove it.")
-    return cells
 
 
 def _choose_rows(table: Table, filled: Array, *, unsure: bool, is_sheet: bool) -> None:
@@ -354,7 +280,7 @@ def _choose_columns(table: Table, written: Array) -> None:
         table.notes.append("Columns of words were left out of its numbers.")
         labels, table.labels["words"] = labels | words, [*map(", ".join, text[:, words])]
     for at in np.flatnonzero(labels):
-        table.words[titles[at]] = [cell.replace(_LINE_BREAK, "\n") for cell in text[:, at]]
+        table.words[titles[at]] = [cell.replace(LINE_BREAK, "\n") for cell in text[:, at]]
     if (untitled := labels & (titles == "")).any():
         table.words[""] = [*map(", ".join, text[:, untitled])]
     table.cells[:, labels] = ""
@@ -396,19 +322,6 @@ def _is_level(column: Array, title: str | None) -> bool:
     return _are_labels(column) or all(
         _is_label(cell) or (title == "" and cell.isdigit()) for cell in column
     )
-
-
-def _split(line: str, mark: str) -> list[str]:
-    if mark == " ":
-        return [cell.strip('"') for cell in line.split()] or [""]
-    try:
-        return [c.strip() for c in next(csv.reader([line], delimiter=mark, skipinitialspace=True))]
-    except csv.Error:
-        return [line]
-
-
-def _trimmed(cells: list[str]) -> list[str]:
-    return cells[: max((i + 1 for i, cell in enumerate(cells) if cell), default=0)]
 
 
 def _counts(cells: list[str]) -> bool:
