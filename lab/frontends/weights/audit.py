@@ -13,6 +13,7 @@ from lab.frontends.weights.causes import explain
 from lab.frontends.weights.conventions import grouped
 from lab.frontends.weights.declared import as_declared, unused_format
 from lab.frontends.weights.findings import Finding
+from lab.frontends.weights.loaders import compare_configs
 from lab.frontends.weights.metadata import compare_settings
 from lab.frontends.weights.places import Places, find_places
 from lab.frontends.weights.rescaling import with_moved_scales
@@ -145,6 +146,8 @@ def audit_weights(
     settings = compare_settings(held, source)
     entries = {entry.name: entry for entry in _extras(held, source, places)}
     entries |= {key: Entry(name=key) for key in settings if key not in weights}
+    for entry, contradiction in compare_configs(held, waivers):
+        entries[entry.name], settings[entry.name] = entry, contradiction
     if arithmetic and not is_rounded_later and (format := unused_format(findings, arithmetic)):
         reason = f"nothing was quantised, although {format} is declared"
         entries["arithmetic"] = Entry(name="arithmetic", status="open", reason=reason)

@@ -1,4 +1,4 @@
-"""A checkpoint's settings: a GGUF file's against its source's, and a config's against the codes."""
+"""A GGUF file's settings, held against its source's."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -9,7 +9,6 @@ import numpy as np
 from lab.files.layout import Array, check_shape
 from lab.frontends.weights.llama_cpp import ARCHITECTURES
 from lab.frontends.weights.sources import Checkpoint
-from lab.frontends.weights.stored import Stored
 from lab.results import Cause
 
 _KEYS = {  # llama.cpp's key: transformers' name for it, and the cause if it is wrong
@@ -34,7 +33,7 @@ _Settings = Iterator[tuple[str, Cause | None]]
 
 def compare_settings(candidate: Checkpoint, reference: Checkpoint) -> dict[str, Cause | None]:
     """The key of each setting that could be judged, with a cause if it is wrong."""
-    causes = dict(_packing(candidate))
+    causes: dict[str, Cause | None] = {}
     if (architecture := str(candidate.metadata.get("general.architecture"))) in ARCHITECTURES:
         causes.update(_numbers(candidate, reference, architecture))
         causes.update(_tables(candidate, reference) if _stated(candidate) else ())
@@ -101,46 +100,6 @@ def _llama3_factors(config: Mapping[str, Any]) -> Array:
     turns = config["original_max_position_embeddings"] * frequencies / (2 * np.pi)
     kept = np.interp(turns, (config["low_freq_factor"], config["high_freq_factor"]), (0, 1))
     return np.asarray(1 / ((1 - kept) / config["factor"] + kept))
-
-
-def _packing(candidate: Checkpoint) -> _Settings:
-    """A loader unpacks the codes as the config says, whatever their shapes suggest."""
-    packed = [
-        t for t in candidate.tensors.values() if t.name.endswith(("qweight", "weight_packed"))
-    ]
-    for keys, agrees in (
-        (("bits", "w_bit", "num_bits"), _has_bits),
-        (("group_size", "q_group_size"), _has_groups),
-    ):
-        stated = list(_found(candidate.quantisation, keys))
-        values = list(dict.fromkeys(value for _, value in stated))
-        if not (stated and (judged := [t for t in packed if t.grid.absolute])):
-            continue
-        key, cause = f"quantization_config.{stated[0][0]}", None
-        if odd := next((t for t in judged if not any(agrees(t, v) for v in values)), None):
-            text = f"{key} is {' or '.join(map(str, values))}, but {odd.name} is {odd.grid.name}"
-            fix = "Save the config with which the weights were quantised."
-            cause = Cause(name="metadata", text=text, fit=1, fix=fix)
-        yield key, cause
-
-
-def _has_bits(tensor: Stored, bits: int | None) -> bool:
-    return bits in (None, tensor.grid.bits)
-
-
-def _has_groups(tensor: Stored, size: int | None) -> bool:
-    """A size that is no positive number stands for whole rows."""
-    count = -(-tensor.width // size) if size and size > 0 else 1
-    return tensor.grid.block[0] != 1 or count == tensor.grid.groups_of(tensor.width).max() + 1
-
-
-def _found(config: Mapping[str, Any], keys: tuple[str, ...]) -> Iterator[tuple[str, int | None]]:
-    """Each value of these keys for weights, since some layers may have settings of their own."""
-    for key, value in config.items():
-        if key in keys and isinstance(value, int | None):
-            yield key, value
-        elif isinstance(value, Mapping) and not str(key).endswith(("activations", "cache_scheme")):
-            yield from _found(value, keys)
 
 
 def keys_of(cause: Cause, architecture: str) -> list[str]:

@@ -21,6 +21,10 @@ _DERIVED = re.compile(
     r"|token_type_ids|(causal_)?mask|masked_bias|num_batches_tracked|zero_point"
     r"|(input|output|[qkv]|kv)_(global_)?(scale|zero_point))(\.weight)?"
 )
+_EMBEDDING = re.compile(
+    r"(.*[./])?(embed_tokens|embed_in|embeddings?|(tok|word)_embeddings|tok(en)?_embd?|wte|shared)"
+    r"\.weight"
+)
 
 
 def plain(name: str) -> str:
@@ -65,6 +69,11 @@ def layer(name: str) -> str:
 
 def is_bias(name: str) -> bool:
     return plain(name).removeprefix(layer(name)) in ("bias", "b", "beta")
+
+
+def is_embedding(name: str) -> bool:
+    """Whether it is the table of a language model's tokens."""
+    return bool(_EMBEDDING.fullmatch(plain(name)))
 
 
 def is_derived(name: str, shape: tuple[int, ...]) -> bool:

@@ -17,7 +17,7 @@ from lab.files.layout import Array
 from lab.formats import Format, format_of, get_format
 from lab.formats.grouped import NF4_LEVELS
 from lab.frontends.weights import grids
-from lab.frontends.weights.stored import Index, Stored
+from lab.frontends.weights.stored import Family, Index, Packing, Stored
 
 Parts = dict[str, Array]
 Config = Mapping[str, Any]  # the `quantization_config` of the checkpoint's config.json
@@ -39,6 +39,7 @@ def unpack(words: Array, bits: int, count: int) -> Array:
 
 
 def _affine(
+    family: Family,
     name: str,
     shape: tuple[int, ...],
     element: int | Format,
@@ -75,7 +76,12 @@ def _affine(
         values *= grid.spread(scales[of_row[index]].astype(np.float32) * factor, width)
         return values
 
-    return Stored(name, shape, grid, width, read)
+    extremes = None
+    if points is not None:
+        is_unsigned = family in (Family.GPTQ, Family.AWQ, Family.PACKED)
+        middle = 2 ** (grid.bits - 1) if is_unsigned else 0
+        extremes = float(points.min()) - middle, float(points.max()) - middle
+    return Stored(name, shape, grid, width, read, packing=Packing(family, extremes))
 
 
 def _matrix(shape: tuple[int, ...], scales: Array) -> tuple[int, int]:
@@ -105,11 +111,14 @@ def _gptq_or_awq(layer: str, parts: Parts, config: Config) -> Stored | None:
             at = order[index]
             return np.asarray((words[:, at // 8] >> (4 * (at % 8)).astype(np.int32)) & 15).T
 
-        return _affine(name, (rows, len(words)), bits, codes, scales.T, zeros[:, order].T)
+        return _affine(
+            Family.AWQ, name, (rows, len(words)), bits, codes, scales.T, zeros[:, order].T
+        )
     width = len(words) * 32 // bits
     if _stores_zeros_less_one(config, zeros, bits):
         zeros = (zeros.astype(np.int32) + 1) % 2**bits
     return _affine(
+        Family.GPTQ,
         name,
         (rows, width),
         bits,
@@ -120,10 +129,15 @@ def _gptq_or_awq(layer: str, parts: Parts, config: Config) -> Stored | None:
     )
 
 
+def gptq_format(config: Config) -> str:
+    """The layout that a config names, under either of its keys."""
+    return str(config.get("checkpoint_format") or config.get("format") or "gptq").lower()
+
+
 def _stores_zeros_less_one(config: Config, zeros: Array, bits: int) -> bool:
     """GPTQ's first version does. Bare tensors are taken for it, unless they are plainly not."""
     if config:
-        return bool(config.get("checkpoint_format", config.get("format")) != "gptq_v2")
+        return gptq_format(config) != "gptq_v2"
     return not np.all(zeros == 2 ** (bits - 1))
 
 
@@ -134,7 +148,8 @@ def _compressed_tensors(layer: str, parts: Parts, config: Config) -> Stored | No
     name, rows = f"{layer}weight_packed", words.reshape(-1, words.shape[-1])
     if words.dtype == np.uint8:
         factor = 1 / float(parts.pop("weight_global_scale", np.ones(1)).item())
-        return _fp4(name, words, scales, factor)
+        family = Family.MXFP4 if scales.dtype == np.uint8 else Family.NVFP4
+        return _fp4(family, name, words, scales, factor)
     shape = tuple(parts.pop("weight_shape").tolist())
     bits = 32 * words.shape[-1] // shape[-1]
     half, zeros = 2 ** (bits - 1), parts.pop("weight_zero_point", np.zeros(scales.shape, np.int8))
@@ -145,7 +160,14 @@ def _compressed_tensors(layer: str, parts: Parts, config: Config) -> Stored | No
     groups = parts.pop("weight_g_idx", None)
     groups = None if groups is None or groups.min() < 0 else groups
     return _affine(
-        name, shape, bits, lambda index: unpack(rows[index], bits, shape[-1]), scales, zeros, groups
+        Family.PACKED,
+        name,
+        shape,
+        bits,
+        lambda index: unpack(rows[index], bits, shape[-1]),
+        scales,
+        zeros,
+        groups,
     )
 
 
@@ -153,15 +175,22 @@ def _model_optimizer(layer: str, parts: Parts, config: Config) -> Stored | None:
     if not {"weight", "weight_scale", "weight_scale_2"} <= parts.keys():
         return None
     factor = float(parts.pop("weight_scale_2").item())
-    return _fp4(f"{layer}weight", parts.pop("weight"), parts.pop("weight_scale"), factor)
+    pairs, scales = parts.pop("weight"), parts.pop("weight_scale")
+    return _fp4(Family.MODEL_OPTIMIZER, f"{layer}weight", pairs, scales, factor)
 
 
-def _fp4(name: str, pairs: Array, scales: Array, factor: float) -> Stored:
+def _fp4(family: Family, name: str, pairs: Array, scales: Array, factor: float) -> Stored:
     is_mx = scales.dtype == np.uint8
     scales = scales.view(layout.get_dtype("e8m0")) if is_mx else scales
     shape, rows = (*pairs.shape[:-1], 2 * pairs.shape[-1]), pairs.reshape(-1, pairs.shape[-1])
     stored = _affine(
-        name, shape, get_format("e2m1"), lambda i: layout.unpack_fp4(rows[i]), scales, factor=factor
+        family,
+        name,
+        shape,
+        get_format("e2m1"),
+        lambda i: layout.unpack_fp4(rows[i]),
+        scales,
+        factor=factor,
     )
     floor = stored.grid.floor if is_mx else abs(factor) * 2.0**-6  # where e4m3 scales run out
     return replace(
@@ -180,9 +209,22 @@ def _bytes_with_scales(layer: str, parts: Parts, config: Config) -> Stored | Non
     element = 8 if codes.dtype == np.int8 else format_of(codes.dtype)
     rows = codes.reshape(_matrix(codes.shape, scales))
     block = config.get("weight_block_size") if scales.ndim == 2 else None
+    if block and scales.shape != tuple(-(-n // m) for n, m in zip(rows.shape, block, strict=True)):
+        block = None  # the config is then the culprit
+    family = Family.INT8 if codes.dtype == np.int8 else Family.FP8
+    family = Family.BITSANDBYTES if key == "SCB" else family
     factor = 1 / 127 if key == "SCB" else 1.0  # bitsandbytes stores each row's largest value
     stored = _affine(
-        f"{layer}weight", codes.shape, element, rows.__getitem__, scales, zeros, None, block, factor
+        family,
+        f"{layer}weight",
+        codes.shape,
+        element,
+        rows.__getitem__,
+        scales,
+        zeros,
+        None,
+        block,
+        factor,
     )
     if key == "SCB":  # which it finds and divides by in half precision
         stored.grid = grids.integers(8, (1, 0), get_format("fp16"))
@@ -230,7 +272,7 @@ def _bitsandbytes(layer: str, parts: Parts, config: Config) -> Stored | None:
         codes = np.where(at & 1, pairs[at >> 1] & 15, pairs[at >> 1] >> 4)
         return np.asarray(table[codes] * tops[at // block], np.float32)
 
-    return Stored(f"{layer}weight", shape, grid, width, read)
+    return Stored(f"{layer}weight", shape, grid, width, read, packing=Packing(Family.BITSANDBYTES))
 
 
 FAMILIES = (_gptq_or_awq, _compressed_tensors, _model_optimizer, _bitsandbytes, _bytes_with_scales)

@@ -38,7 +38,9 @@ class Checkpoint:
     tensors: dict[str, Stored] = field(default_factory=dict)
     metadata: dict[str, Any] = field(default_factory=dict)  # a GGUF file's
     config: dict[str, Any] = field(default_factory=dict)  # a transformers model's
-    quantisation: Config = field(default_factory=dict)  # what its loader is told of the codes
+    # What loaders are told of the codes, by the name of each config. The first decodes them here.
+    quantisation: dict[str, Config] = field(default_factory=dict)
+    is_saved: bool = False  # whether it lies in files, which a loader has yet to read
     classes: set[type | str] = field(default_factory=set)  # whose code reads it, if that is known
     unread: dict[str, str] = field(default_factory=dict)  # why, for each that could hold weights
 
@@ -108,7 +110,7 @@ def _classes(source: Any) -> set[type | str]:
 
 def _from_path(path: Path) -> Checkpoint:
     folder = path if os.path.isdir(path) else path.parent  # noqa: PTH112 (it never raises)
-    checkpoint = Checkpoint(path.absolute().name)
+    checkpoint = Checkpoint(path.absolute().name, is_saved=True)
     arrays: dict[str, Array] = {}
     mapped: list[Array] = []
     for file in _files(path):
@@ -125,9 +127,7 @@ def _from_path(path: Path) -> Checkpoint:
         # A file that lies beside its source's config.json may be meant for another engine.
         if path == folder and isinstance(stated := config.get("architectures"), list):
             checkpoint.classes.update(map(str, stated))
-        checkpoint.quantisation = _quantisation(config) or _settings(
-            folder / "quantize_config.json"
-        )
+        checkpoint.quantisation = _quantisation(config) | _quantisation_files(folder)
         checkpoint.add(_assembled(arrays, checkpoint.quantisation))
     release = _releaser([*mapped, *arrays.values()])
     for tensor in checkpoint.tensors.values():
@@ -180,24 +180,40 @@ def _settings(path: Path) -> dict[str, Any]:
     return settings if isinstance(settings, dict) else {}
 
 
-def _quantisation(config: Config) -> Config:
-    settings = config.get("quantization_config")
-    return settings if isinstance(settings, Mapping) else {}
+def _quantisation(config: Config) -> dict[str, Config]:
+    for section in (config, config.get("text_config")):
+        for key in ("quantization_config", "compression_config"):
+            settings = section.get(key) if isinstance(section, Mapping) else None
+            if settings and isinstance(settings, Mapping):
+                return {key: settings}
+    return {}
 
 
-def _assembled(arrays: Mapping[str, Array], config: Config) -> list[Stored]:
+def _quantisation_files(folder: Path) -> dict[str, Config]:
+    """Those that the loaders of GPTQ, AWQ and ModelOpt read in place of config.json."""
+    found: dict[str, Config] = {
+        name: _settings(folder / f"{name}.json") for name in ("quantize_config", "quant_config")
+    }
+    if isinstance(inner := _settings(folder / "hf_quant_config.json").get("quantization"), dict):
+        found["hf_quant_config"] = {"quant_method": "modelopt"} | inner
+    return {name: settings for name, settings in found.items() if settings}
+
+
+def _assembled(arrays: Mapping[str, Array], configs: Mapping[str, Config]) -> list[Stored]:
     """Each packed weight as one tensor, and every other array as it is."""
     layers: dict[str, dict[str, Array]] = defaultdict(dict)
     for name, array in arrays.items():
         if array.size and (match := _PART.fullmatch(name)):
             layers[match[1]][match[2]] = array
-    tensors = []
+    tensors, config = [], next(iter(configs.values()), {})
     for layer, parts in layers.items():
+        every_part = dict(parts)
         try:
             if weight := next(
                 filter(None, (read(layer, parts, config) for read in FAMILIES)), None
             ):
                 weight.read(np.array([0, weight.size // weight.width - 1]))
+                weight.packing = weight.packing and weight.packing._replace(parts=every_part)
                 tensors.append(weight)
         except LabError:
             raise

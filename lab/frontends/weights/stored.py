@@ -1,8 +1,9 @@
 """A tensor as a checkpoint stores it, decoded a few rows at a time."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,6 +48,28 @@ class Decoded(NamedTuple):
     edges: Array
 
 
+class Family(StrEnum):
+    """The ways in which checkpoints lay out a layer's codes."""
+
+    GPTQ = "GPTQ's codes"
+    AWQ = "AWQ's codes"
+    PACKED = "compressed-tensors' packed integers"
+    NVFP4 = "compressed-tensors' NVFP4"
+    MXFP4 = "compressed-tensors' MXFP4"
+    MODEL_OPTIMIZER = "ModelOpt's NVFP4"
+    BITSANDBYTES = "bitsandbytes' codes"
+    INT8 = "int8 bytes"
+    FP8 = "fp8 bytes"
+
+
+class Packing(NamedTuple):
+    """How a weight was put together from the tensors of its layer."""
+
+    family: Family
+    zero_points: tuple[float, float] | None = None  # the least and the greatest, from the middle
+    parts: Mapping[str, Array] = {}  # all of the layer's tensors, by the last part of their names
+
+
 @dataclass(eq=False)
 class Stored:
     """One tensor. `read` decodes rows of `width` values, along which its groups run."""
@@ -58,6 +81,7 @@ class Stored:
     read: Callable[[Index], Array]
     array: Array | None = None  # all of it, where it needs no decoding
     input_scales: Array | None = None  # by which its layer multiplies the activations first
+    packing: Packing | None = None
     on_release: Callable[[], None] = lambda: None
     _kept: dict[Any, Any] = field(default_factory=dict, repr=False)
 
