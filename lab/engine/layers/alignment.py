@@ -103,6 +103,7 @@ class TapeAlignment(Alignment):
         self.pinned = {site.value: site for site in sites if site.is_pin}
         self.free: dict[int, Tensor] = {}  # values of the reference's run with no pins
         self.inherited: dict[Site, RowErrors] = {}  # in the place of those that found no room
+        self.split_sums: dict[tuple[Site, frozenset[Site]], Steps] = {}  # of each region so far
         self._room = T.kept
 
     def note_free(self, value: int, tensor: Tensor) -> None:
@@ -244,9 +245,12 @@ class TapeRegion(Region):
 
     def split_products(self) -> Steps:
         """The noise of its products that the candidate added up from parts."""
-        sources = {source.tap for source in self.sources if source.tap}
-        inner = lineage_since([self.site.tap] if self.site.tap else [], sources).taps - sources
-        return split_products(self.piece, inner)
+        known, key = self.alignment.split_sums, (self.site, self.pins.unpinned)
+        if key not in known:
+            sources = {source.tap for source in self.sources if source.tap}
+            inner = lineage_since([self.site.tap] if self.site.tap else [], sources).taps - sources
+            known[key] = split_products(self.piece, inner)
+        return known[key]
 
     def run(self, piece: Piece) -> Tensors:
         """The float64 result of the region's piece as a hypothesis has changed it."""
