@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from math import sqrt
+from operator import itemgetter
+from statistics import median_high
 
 import torch
 from torch import Tensor
@@ -19,7 +21,14 @@ from lab.engine.layers.layering import Layering
 from lab.engine.tape.tape import Node, Piece
 from lab.engine.thresholds import THRESHOLDS as T
 from lab.frontends.quantised.products import StoredProduct, has_pinned_input, products_in
-from lab.frontends.quantised.quantisers import NONE, QUANTISERS, Cast, Quantiser
+from lab.frontends.quantised.quantisers import (
+    INT8_PER_TOKEN,
+    NONE,
+    QUANTISERS,
+    Cast,
+    Dynamic,
+    Quantiser,
+)
 from lab.results import Verdict
 
 # int8's RMS error, as a share of the largest value, if a static scale leaves two bits unused.
@@ -54,8 +63,34 @@ def fit_quantisers(layering: Layering) -> bool:
     follow_votes([product for product in before if product not in fitted])
     for format, of_that_format in fits.items():
         usual = max(votes[format], key=votes[format].__getitem__, default=NONE)
+        _fit_epsilon(of_that_format, usual)
         _allow_unknown_rounding(of_that_format, usual)
     return any(product.quantiser is not quantiser for product, quantiser in before.items())
+
+
+def _fit_epsilon(fits: Sequence[_Fit], usual: Quantiser) -> None:
+    """Find the epsilon in an engine's dynamic scales, if it has one that shows.
+
+    It is the same for all products, so it is sought in two small ones: the first and the worst.
+    """
+    storage = fits[0].products[0].storage
+    if storage.is_gguf or not storage.is_scaled:
+        return
+    is_dynamic = isinstance(usual, Dynamic)
+    direct = [fit for fit in fits if fit.node] or fits
+    doubtful = [fit for fit in direct if not (fit.is_exact if is_dynamic else fit.is_found)]
+    if not doubtful:
+        return
+    typical = median_high(fit.tap.numel() for fit in doubtful)
+    small = [fit for fit in doubtful if fit.tap.numel() <= typical]
+    worst = max(small, key=lambda fit: fit.least_error)
+    options = (usual if isinstance(usual, Dynamic) else INT8_PER_TOKEN).with_each_epsilon()
+    for telling in [worst] if worst is small[0] else [worst, small[0]]:
+        error, best = min(((telling.error_with(each), each) for each in options), key=itemgetter(0))
+        if error**2 <= T.same_rounding * telling.least_error**2:
+            for fit in fits:
+                fit.adopt(best)
+            return
 
 
 def _allow_unknown_rounding(fits: Sequence[_Fit], usual: Quantiser) -> None:
@@ -98,7 +133,7 @@ class _Fit:
     def search(self) -> bool:
         """Whether a quantiser was found. If none was, the products keep the ones that they had."""
         own, count = [product.quantiser for product in self.products], len(self.products)
-        level = T.screen_rms * roundoff_level(self.setting.arithmetic, self.piece.longest_sum)
+        level = self._level
         static = zip(*(each.storage.static or (NONE,) * 3 for each in self.products), strict=True)
         options: list[Sequence[Quantiser]] = [own, [NONE] * count]
         options += static if any(each.storage.static for each in self.products) else ()
@@ -123,6 +158,30 @@ class _Fit:
                 product.is_ruined = is_ruined
         self._use(options[best] if self.is_found else own)
         return self.is_found
+
+    def error_with(self, quantiser: Quantiser) -> float:
+        """The error that is left if all its products use this one."""
+        own = [product.quantiser for product in self.products]
+        self._use([quantiser] * len(own))
+        error = relative_error(*self._sides())
+        self._use(own)
+        return error
+
+    def adopt(self, quantiser: Quantiser) -> None:
+        """Take a quantiser, unless it fits clearly worse than another, or ruins the activations."""
+        error, unrounded = self.error_with(quantiser), self.error_with(NONE)
+        is_exact = error <= self._level
+        is_worse = not is_exact and T.same_rounding * error**2 > self.least_error**2
+        if unrounded > T.ruinous or (is_worse and self.is_found):
+            return
+        self._use([quantiser] * len(self.products))
+        self.least_error, self.is_exact = error, is_exact
+        self.is_found = is_exact or error**2 <= T.same_rounding * unrounded**2
+
+    @property
+    def _level(self) -> float:
+        """An error so small needs no explanation."""
+        return T.screen_rms * roundoff_level(self.setting.arithmetic, self.piece.longest_sum)
 
     def _ruins_many_rows(self) -> bool:
         """Clipping the outliers of a few tokens is only the cost of a static scale."""

@@ -1,12 +1,14 @@
 """The ways in which engines round a product's activations. Rows are tokens."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from math import inf
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+
+from lab.frontends.quantised.epsilons import EPSILONS, NO_EPSILON, Epsilon
 
 _TENSOR, _TOKEN = -1, 0  # in place of a block's length
 
@@ -33,7 +35,19 @@ class Cast(Quantiser):
 
 
 @dataclass(frozen=True)
-class Scaled(Quantiser):
+class Dynamic(Quantiser):
+    """Its scales come from the activations themselves."""
+
+    epsilon: Epsilon = field(default=NO_EPSILON, kw_only=True)
+
+    def with_each_epsilon(self) -> list[Quantiser]:
+        """The same quantiser, with each of the epsilons that engines use in place of its own."""
+        name = self.name.removesuffix(f" ({self.epsilon})")
+        return [replace(self, name=f"{name} ({each})", epsilon=each) for each in EPSILONS]
+
+
+@dataclass(frozen=True)
+class Scaled(Dynamic):
     """Symmetric: the largest magnitude of each block becomes `top`."""
 
     block: int
@@ -46,8 +60,8 @@ class Scaled(Quantiser):
         length = {_TENSOR: x.numel(), _TOKEN: width}.get(self.block, self.block)
         padded = pad(x, (0, -width % length)) if self.block > 0 else x
         blocks = padded.reshape(-1, length)
-        step = (blocks.abs().amax(1, keepdim=True) / self.top).float()
-        scaled = (blocks * (1 / step)).nan_to_num(0, 0, 0) * (1 + nudge)
+        divisor, step = self.epsilon.steps(blocks.abs().amax(1, keepdim=True), self.top)
+        scaled = (blocks * (1 / divisor)).nan_to_num(0, 0, 0) * (1 + nudge)
         if self.element.is_floating_point:
             codes = scaled.clamp(-self.top, self.top).to(self.element)
         else:
@@ -57,7 +71,7 @@ class Scaled(Quantiser):
 
 
 @dataclass(frozen=True)
-class Affine(Quantiser):
+class Affine(Dynamic):
     """Eight bits with a zero point. The range of each token, or of them all, has so many steps."""
 
     block: int
@@ -66,9 +80,10 @@ class Affine(Quantiser):
     def __call__(self, x: Tensor, nudge: float = 0.0) -> Tensor:
         axes = (0, 1) if self.block == _TENSOR else (1,)
         low, high = x.amin(axes, keepdim=True).clamp(max=0), x.amax(axes, keepdim=True).clamp(min=0)
-        step = ((high - low) / self.steps).float().clamp(min=torch.finfo(torch.float32).tiny)
-        lowest = (low / step * (1 + nudge)).round()
-        codes = (x * (1 / step) * (1 + nudge)).round().clamp(lowest, lowest + 255)
+        divisor, step = self.epsilon.steps(high - low, self.steps)
+        divisor = divisor.clamp(min=torch.finfo(torch.float32).tiny)
+        lowest = (low / divisor * (1 + nudge)).round()
+        codes = (x * (1 / divisor) * (1 + nudge)).round().clamp(lowest, lowest + 255)
         return codes.double() * step.double()
 
 
@@ -132,6 +147,7 @@ QUANTISERS: tuple[Quantiser, ...] = (
     _BLOCKS_OF_32,
     _BLOCKS_OF_256,
 )
+INT8_PER_TOKEN = next(each for each in QUANTISERS if isinstance(each, Dynamic))
 
 
 def static_quantisers(step: float, zero: float) -> tuple[Quantiser, ...]:
