@@ -88,6 +88,6 @@ def check_quantised(
     outcome = model.outcome(found.outcome(label, "supplied"))
     outcome = nodes.with_keys_named(outcome, audit.candidate)
     of_layers = tuple(layer_exhibits(found.layers, label, inputs.token_shape))
-    of_weights = tuple(exhibits_of(audit))
+    of_weights = tuple(exhibits_of(model.audit))
     exhibits = of_weights + of_layers if audit.wrong else of_layers + of_weights
     return Result.of(title, [outcome], exhibits=exhibits, seed=seed)

@@ -36,12 +36,15 @@ ALLOWANCES = {
     "no_weight": "A table, a counter or a scale of activations need not be on both sides.",
     "outputs_only": "An ONNX model's nodes are judged by its outputs at the lab's other sizes, "
     "and where a runtime does not show them.",
+    "padded_vocabulary": "An embedding or a head may have rows for no token on one side alone.",
     SKIPPED_FILE: "A folder's settings, vocabularies, logs, pictures and hidden files are skipped.",
     # What may widen a budget.
     "reference_error": "The reference itself errs as much in this arithmetic, or with its "
     "constants rounded.",
     "stray_element": "One element of a layer may take twice its limit, if the RMS is within it.",
     "calibrated": "GPTQ, AWQ and the like move weights beyond their nearest level, but evenly.",
+    "rounded_reference": "A reference whose weights were all cast to 16 bits may be off by that "
+    "rounding from the candidate's source.",
     "stored_logprobs": "Log-probs that were all kept in 16 bits or to a few decimals may be off by "
     "that rounding too.",
     "amplified": "The model amplifies rounding past any useful budget, and every layer is sound.",

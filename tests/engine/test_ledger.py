@@ -117,6 +117,19 @@ def calibrated(bug):
     return lab.check_weights(quantisers.as_gptq(*grid), {"weight": weight * (1.2 if bug else 1)})
 
 
+def padded_vocabulary(bug):
+    table = randn(40, 16).detach()
+    table[32 + bug :] = 0
+    return lab.check_weights({"wte.weight": table[:32]}, {"wte.weight": table})
+
+
+def rounded_reference(bug):
+    weights = {name: randn(16, 16, seed=seed).detach() for seed, name in enumerate("ab")}
+    rounded = {name: weight.to(BF16) for name, weight in weights.items()}
+    scaled = {name: 1.001 * weight.float() for name, weight in rounded.items()}
+    return lab.check_weights(scaled if bug else weights, rounded)
+
+
 def reference_error(bug):
     """torch's CPU kernel sums a layer norm's weight gradient in 16 bits."""
 

@@ -152,6 +152,55 @@ def test_a_layer_that_rounds_its_input_may_be_checked_alone():
     assert lab.check(engine, source, x).verdict == "mismatch"
 
 
+def with_scale(guarded):
+    def quantise(x):
+        scale = guarded(x.abs().amax(-1, keepdim=True))
+        return (x / scale).round(), scale
+
+    return quantise
+
+
+@pytest.mark.parametrize(
+    "guarded",
+    [
+        lambda top: top / 127 + 1e-8,
+        lambda top: top / 127 + 1e-5,
+        lambda top: (top + 1e-5) / 127,
+        lambda top: (top / 127).clamp(min=1e-5),
+    ],
+)
+def test_a_dynamic_scale_may_have_an_epsilon_which_excuses_no_gain(sides, guarded):
+    sides[2][:8] *= 3e-4
+    assert found(lab.check(*with_quantiser(sides, with_scale(guarded)))) == RIGHT
+    sides[0][2].gain = 1.0005
+    assert found(lab.check(*sides))[:2] == ("mismatch", "2")
+
+
+def test_an_epsilon_may_not_swallow_the_activations():
+    torch.manual_seed(0)
+    source = nn.Linear(64, 64)
+    source.bias.data.zero_()
+    engine = Int8Linear(source)
+    engine.quantise = with_scale(lambda top: top / 127 + 1e-5)
+    assert lab.check(engine, source, 5e-6 * torch.randn(16, 64)).verdict == "mismatch"
+
+
+@pytest.mark.parametrize(
+    ("between", "verdict"), [(nn.ReLU(), "rounding"), (nn.GELU(), "inconclusive")]
+)
+def test_a_run_shows_whether_moved_scales_cancel_in_an_unknown_model(between, verdict):
+    torch.manual_seed(0)
+    source = nn.Sequential(nn.LayerNorm(64), between, nn.Linear(64, 128))
+    source[0].bias.data.normal_(0, 0.1)
+    moved, factors = copy.deepcopy(source).requires_grad_(False), torch.randn(64).mul(0.5).exp()
+    moved[0].weight /= factors
+    moved[0].bias /= factors
+    moved[2].weight *= factors
+    moved[2] = Int8Linear(moved[2])
+    assert lab.check_weights(moved, source).verdict == "inconclusive"
+    assert lab.check(moved, source, torch.randn(16, 64)).verdict == verdict
+
+
 def test_outliers_may_be_set_apart(sides):
     sides[2][3, 5] = 20
     assert found(lab.check(*with_quantiser(sides, but_for_outliers))) == RIGHT
@@ -323,6 +372,43 @@ def test_a_wrong_setting_counts_though_the_prompt_does_not_reach_it(llama, tmp_p
     key = "llama.rope.freq_base"
     path = g.write_gguf(tmp_path / "model.gguf", llama[0], metadata={key: 1e5})
     assert found(lab.check(path, llama[0], llama[1][:, :1])) == ("mismatch", key, "rotary_base")
+
+
+@pytest.mark.usefixtures("llama_cpp")
+@pytest.mark.parametrize("is_rounded_first", [True, False])
+def test_a_reference_in_bf16_is_no_fault_of_the_file(tmp_path, is_rounded_first):
+    model, ids = g.tiny_llama(1), torch.arange(3, 15)[None]
+    reference = copy.deepcopy(model).bfloat16()
+    source = reference if is_rounded_first else model
+    result = lab.check(g.write_gguf(tmp_path / "right.gguf", source, "Q8_0"), reference, ids)
+    assert found(result) == RIGHT
+    assert "inv_freq" in result.summary()
+    assert any(e.allowance == "rounded_reference" for e in result.ledger) != is_rounded_first
+    path = g.write_gguf(tmp_path / "wrong.gguf", source, metadata={"llama.rope.freq_base": 1.01e4})
+    assert found(lab.check(path, reference, ids)) == ("mismatch", "Qcur-0#2", "rotary_base")
+
+
+@pytest.mark.usefixtures("llama_cpp")
+def test_a_rounded_table_that_cannot_be_rebuilt_is_named(tmp_path):
+    model = g.tiny_llama(1).bfloat16()
+    path = g.write_gguf(tmp_path / "model.gguf", model)
+    del model.model.rotary_emb.config
+    assert "inv_freq" in lab.check(path, model, torch.arange(3, 15)[None]).summary()
+
+
+@pytest.mark.usefixtures("llama_cpp")
+@pytest.mark.parametrize("is_file_padded", [True, False])
+def test_a_padded_vocabulary_is_judged_on_the_shared_rows(tmp_path, is_file_padded):
+    model, ids = g.tiny_llama(1), torch.arange(3, 15)[None]
+    padded = copy.deepcopy(model)
+    padded.resize_token_embeddings(384)
+    source, reference = (padded, model) if is_file_padded else (model, padded)
+    result = lab.check(g.write_gguf(tmp_path / "right.gguf", source, "Q8_0"), reference, ids)
+    assert found(result) == RIGHT
+    assert sum(entry.name.endswith("[320:384]") for entry in result.ledger) == 2
+    source.lm_head.weight.data[319] *= 1.1
+    path = g.write_gguf(tmp_path / "wrong.gguf", source, "Q8_0")
+    assert found(lab.check_weights(path, reference))[:2] == ("mismatch", "lm_head.weight")
 
 
 def test_a_fault_in_a_tensor_has_its_gguf_name(run_gguf):

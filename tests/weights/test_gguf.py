@@ -159,6 +159,29 @@ def test_a_split_model_is_given_by_its_folder_or_by_any_of_its_files(model, tmp_
         lab.check_weights(folder, model)
 
 
+def test_rows_that_may_be_tokens_or_could_be_sampled_are_no_padding(tmp_path):
+    model = g.tiny_llama(1)
+    larger, path = copy.deepcopy(model), g.write_gguf(tmp_path / "m.gguf", model, "Q8_0")
+    larger.resize_token_embeddings(384, mean_resizing=False)
+    assert found(path, larger)[0] == "inconclusive"
+    assert found(path, larger, ignore="*.weight[320:384]") == RIGHT
+    larger.config.eos_token_id = [2, 321]
+    assert found(path, larger)[::2] == ("mismatch", "shape")
+    larger.lm_head.weight.data[-1] = torch.nan
+    assert found(g.write_gguf(tmp_path / "nan.gguf", larger), model)[0] == "inconclusive"
+
+
+def test_a_reference_in_bf16_excuses_nothing_in_a_file_that_was_made_from_it(model, tmp_path):
+    def add_noise(tensors):
+        for name in (UP_NAME, "blk.0.ffn_up.weight"):
+            tensors[name] *= np.random.default_rng(0).uniform(0.999, 1.001, (128, 64))
+
+    rounded = copy.deepcopy(model).bfloat16()
+    assert found(g.write_gguf(tmp_path / "right.gguf", model, "F32"), rounded) == RIGHT
+    path = g.write_gguf(tmp_path / "wrong.gguf", rounded, "F32", before=add_noise)
+    assert found(path, rounded)[0] == "mismatch"
+
+
 def plus_one(name, weight):
     return weight + ("norm" in name)
 

@@ -18,11 +18,13 @@ from lab.arithmetic.precision import Precision
 from lab.engine.budget.steps import step_roundoff
 from lab.engine.judge.cost import Kind, output_cost
 from lab.engine.judge.driver import Examination
+from lab.engine.judge.measures import relative_error
 from lab.engine.layers.alignment import Setting, TapeRegion
 from lab.engine.layers.layering import Layering, Observed
 from lab.engine.tape.layouts import sketch
 from lab.engine.tape.masks import Mask
 from lab.engine.tape.tape import PRODUCTS, Piece
+from lab.engine.tape.trace import Trace
 from lab.errors import LabError
 from lab.files.layout import listed
 from lab.frontends.dumps.activations import examine_dumps
@@ -31,16 +33,24 @@ from lab.frontends.pytorch.modules import Modules
 from lab.frontends.quantised import gelu, products
 from lab.frontends.quantised.fitting import fit_quantisers
 from lab.frontends.quantised.quantisers import static_quantisers
+from lab.frontends.quantised.tables import unrounded_tables
 from lab.frontends.weights.audit import Weight, audit_weights
 from lab.frontends.weights.grids import EXACT
 from lab.frontends.weights.names import layer
-from lab.frontends.weights.outcome import outcome_of, percent
+from lab.frontends.weights.outcome import (
+    outcome_of,
+    percent,
+    reported_entries,
+    rounded_reference_clause,
+)
 from lab.progress import Progress
 from lab.requests import Arithmetic, get_arithmetic
 from lab.results import Cause, Entry, Outcome, Verdict
 from lab.results.ledger import Waivers
 
 _LOOKED_UP = re.compile(r"emb|wte|shared")
+_OF_TOKENS = re.compile(r"logits|head|output|embed_out")  # dumps with a column for each token
+_CANCELLED = 1e-5  # of an output: what is left in float64 of scales that are known in float32
 _LEAST_QUOTED = 1e-4  # a smaller share does not read well as a percentage
 _UNIDENTIFIED = (
     "the product errs as rounded activations would, but by no scheme that the lab knows, so that a "
@@ -76,6 +86,19 @@ class StoredModel:
         )
         self._stored = {name: w for name, w in self.audit.weights.items() if w.findings}
         self._refuse_raw_codes()
+        self._cut = {
+            name: nn.Parameter(self._source[name].detach()[: tensor.shape[0]], requires_grad=False)
+            for name, tensor in self.audit.reference.tensors.items()
+            if name in self._source and tensor.shape != self._source[name].shape
+        }
+        self._source |= self._cut
+        # llama.cpp computes its angles in fp32, whatever the reference has done to its own.
+        buffers = modules.state() if self.audit.candidate.metadata else {}
+        unsaved = {name: tensor for name, tensor in buffers.items() if name not in saved}
+        self._tables = unrounded_tables(modules, unsaved)
+        self._narrow_tables = [
+            name for name, t in unsaved.items() if t.itemsize < 4 and name not in self._tables
+        ]
         self._unquantised: Mapping[str, Tensor] = {}  # the reference's own outputs
 
     def examine(
@@ -89,14 +112,24 @@ class StoredModel:
     ) -> Examination:
         """`is_whole` says that the dumps are of a whole run, and so must have every output."""
         state = {name: _values(_copies(weight)[1]) for name, weight in self._stored.items()}
+        dumps, weights = self._without_padding(dumps), {**self._cut, **self._tables, **state}
         given = dumps, self.reference, self.inputs, self.declared, seed, mask, self.waivers
         copies = list(self._looked_up(dumps, state))
         found = examine_dumps(
-            *given, progress, is_whole=is_whole, weights=state, copies=copies, align=self._aligned
+            *given, progress, is_whole=is_whole, weights=weights, copies=copies, align=self._aligned
         )
-        entries = [*found.remarks.entries, *(e for e in self.audit.ledger if e.status != "exempt")]
+        entries = [*found.remarks.entries, *reported_entries(self.audit)]
         entries += self._unidentified()
-        caveats = [*self._costs(mask), *found.remarks.caveats]
+        caveats = [
+            *self._costs(mask),
+            *found.remarks.caveats,
+            *rounded_reference_clause(self.audit),
+        ]
+        if self._tables:
+            caveats.append(
+                f"the reference holds {next(iter(self._tables))} rounded to 16 bits, as converting "
+                "a whole model leaves it, so that table was taken from its config"
+            )
         if gelu.is_ggml(self._layering.seen):
             caveats.append("ggml's GELU is a table in fp16, and was judged as that")
         found = found.with_remarks(entries=entries, caveats=caveats)
@@ -109,7 +142,7 @@ class StoredModel:
 
         A wrong setting comes last, since the run shows where it enters, if the inputs reach it.
         """
-        computation = self._with_ruinous_scale(computation)
+        computation = self._with_narrow_tables(self._with_ruinous_scale(computation))
         weights = outcome_of(self.audit, maps_cost=False)
         ledger = {entry.name: entry for entry in (*weights.ledger, *computation.ledger)}
         changes: dict[str, Any] = {"ledger": tuple(ledger.values())}
@@ -138,6 +171,39 @@ class StoredModel:
                 cause = Cause(name="scale", text=text, fit=1, fix=fix)
                 return computation.model_copy(update={"causes": (cause,)})
         return computation
+
+    def _with_narrow_tables(self, computation: Outcome) -> Outcome:
+        """If nothing explains a mismatch, a rounded table of the reference's may be behind it."""
+        is_explained = any(cause.fit for cause in computation.causes)
+        if computation.verdict is not Verdict.MISMATCH or is_explained or not self._narrow_tables:
+            return computation
+        reason = (
+            f"{computation.reason}; the fault may be the reference's, which holds "
+            f"{listed(self._narrow_tables, 2)} in 16 bits (build it in fp32 to tell)"
+        )
+        return computation.model_copy(update={"reason": reason})
+
+    def _without_padding(self, dumps: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The candidate's logits for the tokens that the reference has."""
+        held, wanted = self.audit.vocabularies
+        is_padded = {
+            name: held > wanted and dump.shape[-1:] == (held,) and _OF_TOKENS.search(name)
+            for name, dump in dumps.items()
+        }
+        return {n: t[..., :wanted].contiguous() if is_padded[n] else t for n, t in dumps.items()}
+
+    def _test_moved_scales(self, found: Trace, source: Mapping[int, Tensor]) -> None:
+        """Scales cancel, in any wiring, if the reference gives the same outputs with them moved."""
+        moved = {
+            found.weights[name]: torch.from_numpy(weight.rescaled_source()).contiguous()
+            for name, weight in self._stored.items()
+            if any(finding.is_rescaled for finding in weight.findings)
+        }
+        plain, rescaled = (
+            Piece.of(found.tape, found.results, {**source, **changes})() for changes in ({}, moved)
+        )
+        do_cancel = all(relative_error(rescaled[n], plain[n]) <= _CANCELLED for n in plain)
+        self.audit = self.audit.with_scales_tested(do_cancel=do_cancel)
 
     def _refuse_raw_codes(self) -> None:
         """Integers that the audit could not decode leave nothing to judge their layers on."""
@@ -170,6 +236,8 @@ class StoredModel:
         found, tape = setting.trace, setting.trace.tape
         source = {found.weights[name]: self._source[name].detach() for name in self._stored}
         self._unquantised = Piece.of(tape, found.results, source)(torch.float32)
+        if self.audit.has_unproven_scales:
+            self._test_moved_scales(found, source)
         narrow = {}
         for name, weight in self._stored.items():
             looked_up, multiplied = _copies(weight)

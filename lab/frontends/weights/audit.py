@@ -1,6 +1,6 @@
 """What the candidate stores for each weight of the reference, and whether that is right."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -17,8 +17,10 @@ from lab.frontends.weights.loaders import compare_configs
 from lab.frontends.weights.metadata import compare_settings
 from lab.frontends.weights.places import Places, find_places
 from lab.frontends.weights.rescaling import with_moved_scales
+from lab.frontends.weights.rounded_source import with_rounded_source
 from lab.frontends.weights.sources import Checkpoint, open_checkpoint
 from lab.frontends.weights.stored import Stored, chunks
+from lab.frontends.weights.vocabulary import Vocabulary
 from lab.frontends.weights.wiring import Wiring
 from lab.progress import SILENT, Progress
 from lab.requests import Arithmetic
@@ -28,9 +30,10 @@ from lab.results.ledger import NO_WAIVERS, Waivers, waived
 EXPLAINED = 8  # this many wrong weights get their causes
 
 _UNSETTLED = "it lies beyond its step, but evenly, as GPTQ or another revision would leave it"
+_UNCANCELLED = "a scale was moved across it, and the reference's outputs change with that scale"
 _UNPROVEN = (
     "a scale was moved across it, and the lab cannot tell that this model cancels it (that takes "
-    "the config of an architecture that it knows)"
+    "the config of an architecture that it knows, or a run by lab.check)"
 )
 
 
@@ -71,13 +74,20 @@ class Weight:
         A norm that is stored as 1 + weight gives the weight. Moved scales stay where they are. If
         the weight is not `is_whole`, the reference's own values fill the gaps.
         """
+        return self._laid_out(Finding.stored)
+
+    def rescaled_source(self) -> Array:
+        """The reference's values, times the scales that were moved across the weight."""
+        return self._laid_out(Finding.expected)
+
+    def _laid_out(self, read: Callable[[Finding, Array], Array]) -> Array:
         reference = self.reference
         values = np.array(reference.lines(reference.flat)).reshape(reference.shape)
-        for piece in (each.piece for each in reversed(self.findings)):
+        for finding in reversed(self.findings):
+            piece = finding.piece
             lines = piece.reference_view.of(values)
             for at in chunks(np.arange(len(piece.lines)), piece.length):
-                stored = piece.candidate.lines(piece.view, piece.lines[at])
-                lines[piece.reference_lines[at]] = stored - piece.offset
+                lines[piece.reference_lines[at]] = read(finding, at) - piece.offset
             values = piece.reference_view.undone(lines, reference.shape)
             piece.release()
         return values
@@ -92,6 +102,26 @@ class Audit:
     weights: dict[str, Weight]
     extras: tuple[Entry, ...]
     wrong_settings: dict[str, Cause]  # by their keys in the metadata or the config
+    vocabularies: tuple[int, int]  # the candidate's and the reference's, or zeros if they are equal
+
+    @property
+    def has_unproven_scales(self) -> bool:
+        return any(weight.entry.reason == _UNPROVEN for weight in self.weights.values())
+
+    def with_scales_tested(self, *, do_cancel: bool) -> "Audit":
+        """The audit as it is once a run has shown whether the moved scales cancel."""
+
+        def tested(weight: Weight) -> Weight:
+            if weight.entry.reason != _UNPROVEN:
+                return weight
+            if not do_cancel:  # the lab may have missed a half of the move, so it is no mismatch
+                entry = Entry(name=weight.name, status="open", reason=_UNCANCELLED)
+                return replace(weight, entry=entry)
+            findings = tuple(finding.proven() for finding in weight.findings)
+            entry = Entry(name=weight.name, allowance="calibrated")
+            return replace(weight, findings=findings, verdict=Verdict.ROUNDING, entry=entry)
+
+        return replace(self, weights={name: tested(w) for name, w in self.weights.items()})
 
     @cached_property
     def ledger(self) -> tuple[Entry, ...]:
@@ -128,10 +158,14 @@ def audit_weights(
     """
     progress(0.0, "Reading")
     held, source = open_checkpoint(candidate, "candidate"), open_checkpoint(reference, "reference")
+    vocabulary = Vocabulary.of(held, source)
+    contradictions = list(compare_configs(held, waivers))
+    held, source = vocabulary.candidate, vocabulary.reference
     progress(0.02, "Pairing the weights by their values")
     places = find_places(source, held)
     wiring = Wiring(source.config or held.config, source.tensors)
-    findings = with_moved_scales(_tallied(places, arithmetic, progress.part(0.1, 0.9)), wiring)
+    findings = _tallied(places, arithmetic, progress.part(0.1, 0.9))
+    findings = with_moved_scales(with_rounded_source(findings), wiring)
     progress(0.9, "Looking for causes")
     by_weight = grouped(findings, lambda finding: finding.piece.reference)
     is_fitted = _is_fitted(findings)
@@ -144,16 +178,16 @@ def audit_weights(
         cause = explain(weight.worst, places.found, allows_fitting=is_fitted)
         weights[weight.name] = replace(weight, cause=cause)
     settings = compare_settings(held, source)
-    entries = {entry.name: entry for entry in _extras(held, source, places)}
+    entries = {entry.name: entry for entry in (*vocabulary.entries, *_extras(held, source, places))}
     entries |= {key: Entry(name=key) for key in settings if key not in weights}
-    for entry, contradiction in compare_configs(held, waivers):
+    for entry, contradiction in contradictions:
         entries[entry.name], settings[entry.name] = entry, contradiction
     if arithmetic and not is_rounded_later and (format := unused_format(findings, arithmetic)):
         reason = f"nothing was quantised, although {format} is declared"
         entries["arithmetic"] = Entry(name="arithmetic", status="open", reason=reason)
     extras = waivers.applied(list(entries.values()))
     wrong_settings = {key: why for key, why in settings.items() if why and key not in waivers}
-    return Audit(held, source, weights, extras, wrong_settings)
+    return Audit(held, source, weights, extras, wrong_settings, vocabulary.sizes)
 
 
 def _tallied(places: Places, arithmetic: Arithmetic | None, progress: Progress) -> list[Finding]:
@@ -197,12 +231,14 @@ def _weight(
     if not is_whole:
         reason = f"{'only part' if findings else 'nothing'} of it was found in the candidate"
         return weight(Verdict.INCONCLUSIVE, status="open", reason=reason)
-    if not all(each.scaling.is_proven for each in findings):
-        return weight(Verdict.INCONCLUSIVE, status="open", reason=_UNPROVEN)
     if not all(each.piece.candidate.grid.calibrated or each.is_rescaled for each in fitted):
         return weight(Verdict.INCONCLUSIVE, status="open", reason=_UNSETTLED)
-    is_calibrated = fitted or any(each.is_rescaled for each in findings)
-    return weight(Verdict.ROUNDING, allowance="calibrated" if is_calibrated else "")
+    if not all(each.scaling.is_proven for each in findings):
+        return weight(Verdict.INCONCLUSIVE, status="open", reason=_UNPROVEN)
+    if fitted or any(each.is_rescaled for each in findings):
+        return weight(Verdict.ROUNDING, allowance="calibrated")
+    is_source_rounded = any(each.is_source_rounded for each in findings)
+    return weight(Verdict.ROUNDING, allowance="rounded_reference" if is_source_rounded else "")
 
 
 def _misfolded(findings: Sequence[Finding]) -> Cause | None:

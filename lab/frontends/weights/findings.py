@@ -33,6 +33,7 @@ class Finding:
 
     piece: Piece
     scaling: Scaling = field(default_factory=Scaling)
+    is_source_rounded: bool = False  # whether the reference was cast after the candidate was made
 
     @cached_property
     def tally(self) -> Tally:
@@ -62,16 +63,33 @@ class Finding:
                 piece.reference.on_release()
         piece.release()
 
-    def block(self, at: Array) -> tuple[Decoded, Array]:
-        piece, scaling = self.piece, self.scaling
-        decoded, expected = piece.candidate.decoded(piece.view, piece.lines[at]), piece.expected(at)
+    def proven(self) -> "Finding":
+        """The same, with its scaling known to cancel."""
+        finding = replace(self, scaling=replace(self.scaling, is_proven=True))
+        vars(finding)["tally"] = self.tally  # which saves reading the weight again
+        return finding
+
+    def stored(self, at: Array) -> Array:
+        """What the candidate holds in some of the piece's lines."""
+        return self.piece.candidate.lines(self.piece.view, self.piece.lines[at])
+
+    def expected(self, at: Array) -> Array:
+        """What it should hold there, with the scales that were moved."""
+        scaling, expected = self.scaling, self.piece.expected(at)
         if scaling.lines is not None:
             expected = (expected + scaling.shift) * scaling.lines[at, None] - scaling.shift
         if scaling.positions is not None:
             expected = expected * scaling.positions
+        return expected
+
+    def block(self, at: Array) -> tuple[Decoded, Array]:
+        piece, scaling = self.piece, self.scaling
+        decoded, expected = piece.candidate.decoded(piece.view, piece.lines[at]), self.expected(at)
         steps = decoded.steps
         if scaling.slack:
             steps = steps + 2 * (scaling.slack + scaling.loss) * np.abs(expected + scaling.shift)
         if piece.offset and (source := piece.reference.grid.format):
             steps = steps + source.spacing(expected)  # the 1 may be added before the cast
+        if self.is_source_rounded and (source := piece.reference.grid.format):
+            steps = steps + source.spacing(expected - piece.offset)
         return decoded._replace(steps=steps), expected

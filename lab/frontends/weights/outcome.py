@@ -14,6 +14,7 @@ from lab.results import (
     BudgetUse,
     Cause,
     Element,
+    Entry,
     ErrorMap,
     Measure,
     Metrics,
@@ -72,7 +73,7 @@ def _reason(audit: Audit, judged: list[Weight]) -> str:
     formats = listed([name for name, _ in sizes.most_common()], 4)
     noise, signal = (sum(w.worst.tally.squares[at] for w in judged) for at in (2, 1))
     every = f"all {len(judged):,} weights are" if len(judged) > 1 else "the weight is"
-    calibrated = sum(bool(weight.entry.allowance) for weight in judged)
+    calibrated = sum(weight.entry.allowance == "calibrated" for weight in judged)
     if not noise and not calibrated:
         clauses = [f"{every} stored exactly ({formats})"]
     else:
@@ -83,8 +84,23 @@ def _reason(audit: Audit, judged: list[Weight]) -> str:
         clauses.append(
             f"weights alone cannot show that the {calibrated:,} calibrated ones fit well"
         )
-    waivers = [entry for entry in audit.ledger if entry.status == "waived"]
-    return "; ".join([*clauses, *unjudged_clauses(waivers)])
+    unjudged = unjudged_clauses(reported_entries(audit))
+    return "; ".join([*clauses, *rounded_reference_clause(audit), *unjudged])
+
+
+def reported_entries(audit: Audit) -> list[Entry]:
+    """The ledger without its tables and counters, which no sentence need mention."""
+    return [entry for entry in audit.ledger if entry.allowance != "no_weight"]
+
+
+def rounded_reference_clause(audit: Audit) -> Iterator[str]:
+    """It is there if the reference was cast to 16 bits after the candidate was made."""
+    rounded = [w for w in audit.weights.values() if w.entry.allowance == "rounded_reference"]
+    if rounded:
+        yield (
+            f"the reference's weights were rounded to {rounded[0].reference.grid.name} after the "
+            "candidate was made, so a fault within that rounding could hide in them"
+        )
 
 
 def _fault(audit: Audit) -> str:
