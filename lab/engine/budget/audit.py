@@ -1,7 +1,7 @@
 """Finding the op at which a run goes wrong, by redoing each op in float64 on the same inputs."""
 
 from collections import defaultdict
-from math import isfinite
+from math import hypot, isfinite
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from lab.arithmetic import kinds
 from lab.arithmetic.calls import Call, floats, tensors_in
 from lab.arithmetic.internals import OpOverload, TorchDispatchMode, pytree, without_modes
 from lab.formats import Format, format_of
+
+_SLICE = 1 << 22  # elements; a float64 copy of all the logits can take gigabytes
 
 
 def describe(call: Call) -> str:
@@ -70,7 +72,9 @@ class Audit(TorchDispatchMode):
             if was_finite and call.name not in kinds.EXACT:
                 self.undefined = self.undefined or describe(call)
         elif size := float(expected.norm()):
-            self._errors[describe(call)] += float((actual.double() - expected).norm()) / size
+            parts = zip(*(side.flatten().split(_SLICE) for side in (actual, expected)), strict=True)
+            error = hypot(*(float(torch.dist(found.double(), exact)) for found, exact in parts))
+            self._errors[describe(call)] += error / size
 
 
 def _in_float64(call: Call) -> list[Tensor]:
