@@ -8,6 +8,7 @@ from lab.diffing.arrays import Standard
 from lab.diffing.findings import Doubt, Finding
 from lab.diffing.thresholds import LIMITS
 from lab.engine.causes.samples import Array
+from lab.files.numerals import FORMAT_SHOWN_BY
 from lab.formats import FORMATS, round_to
 from lab.results import Verdict
 
@@ -55,6 +56,7 @@ def at_written_digits(finding: Finding, standard: Standard, *, explain: bool) ->
     # The rule's atol over its rtol is the tensor's scale.
     hidden = np.sqrt(np.nanmean(np.square(2 * slack * finding.limit.rtol / allowed)))
     is_cut = digits.decimals >= LIMITS.cut_decimals and digits.are_fixed(values)
+    is_cut = is_cut and np.unique(values).size >= FORMAT_SHOWN_BY
     if not second.excess and hidden > (LIMITS.hidden_most if is_cut else LIMITS.hidden_by_typing):
         second = replace(second, doubt=Doubt.FEW_DIGITS)
     return replace(second, pair=pair, digits=digits.describe(values))

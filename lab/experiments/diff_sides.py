@@ -6,6 +6,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, is_dataclass, replace
+from pathlib import PurePath
 from types import SimpleNamespace
 from typing import Any
 
@@ -38,6 +39,10 @@ def _contents_of(tree: Any) -> Contents:
     def inside(node: Any) -> Any:
         if isinstance(node, Mapping):
             return node
+        if isinstance(node, PurePath):
+            return node.as_posix()
+        if type(node).__module__ == "torch" and type(node).__name__ in ("dtype", "device"):
+            return str(node)
         if isinstance(node, Namespace | SimpleNamespace):
             return vars(node)
         if is_dataclass(node):

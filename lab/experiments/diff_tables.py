@@ -41,6 +41,11 @@ class Tables:
     def align(self) -> None:
         """Compare the words, and leave both sides with the same columns of numbers, in order."""
         (actual, found), (expected, wanted) = self._sides()
+        if found.heading and wanted.heading and found.heading != wanted.heading:
+            reason = (
+                f"it is a title, which differs ({found.heading!r:.80} for {wanted.heading!r:.80})"
+            )
+            self._add(f"{self.label}[heading]", "exempt", reason)
         shared = [title for title in wanted.titles if found.place(title) is not None]
         is_named = names_columns(found.titles) or names_columns(wanted.titles)
         if shared and (is_named or len(shared) == len(found.titles) == len(wanted.titles)):

@@ -3,7 +3,7 @@
 import io
 import re
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import IO, Any
 from zipfile import ZIP_STORED, is_zipfile
 
@@ -19,7 +19,7 @@ _LEGACY_MAGIC = b"\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"  # after a few bytes that giv
 _KIND = "a torch checkpoint"
 _MODULE = ("_parameters", "_buffers", "_modules")
 # Objects that stand for one value, whose parts mean nothing apart.
-_VALUE = re.compile(r"(numpy|pathlib|datetime|_codecs)\..*|torch\.device")
+_VALUE = re.compile(r"(numpy|datetime|_codecs)\..*")
 
 
 def is_checkpoint(path: Path) -> bool:
@@ -82,6 +82,10 @@ def _opener(rebuilder: Rebuilder, plain_numbers: bool) -> Callable[[Any], Any]:
             return dict(*node.arguments) | node.items if node.arguments else node.items
         if plain_numbers and node.kind in ("builtins.set", "builtins.frozenset"):
             return inside(set(*node.arguments))
+        if plain_numbers and node.kind.startswith("pathlib."):
+            return PurePosixPath(*node.arguments).as_posix()
+        if plain_numbers and node.kind == "torch.device":
+            return ":".join(map(str, node.arguments))
         if plain_numbers and _VALUE.fullmatch(node.kind):
             return _spelt(node)
         if id(node) in seen:  # a configuration may refer to its parent

@@ -24,8 +24,8 @@ _SPELLINGS: dict[str, Any] = {
     r"\bfalse\b": "0",
 }
 _SAMPLE = 10_000
-_COLUMN = 8  # fewer distinct values may all have as many digits by chance
 
+FORMAT_SHOWN_BY = 8  # distinct values; fewer may all have as many digits by chance
 EXACT_INTEGERS = 2**53  # float64 holds every integer below this
 WHOLE_IN_FP32 = 2**24  # every fp32 value from here on is a whole number
 UNDECODED = re.compile(r"\\x[89a-f][\da-f]")  # a byte that was not UTF-8
@@ -86,7 +86,7 @@ class Digits:
     @classmethod
     def of_column(cls, cells: list[str], table: "Digits | None") -> "Digits | None":
         """The column's own, or the table's if it has too few values to show a format."""
-        return cls.of(cells) if len(set(cells)) >= _COLUMN else table
+        return cls.of(cells) if len(set(cells)) >= FORMAT_SHOWN_BY else table
 
     @classmethod
     def of_rounded(cls, values: Array) -> "Digits | None":
@@ -96,7 +96,7 @@ class Digits:
         """
         sample = np.unique(values.ravel()[:: 1 + values.size // 1000])
         cells = [*map(repr, sample[np.isfinite(sample)].tolist())]
-        if len(cells) < _COLUMN or (digits := cls.of(cells)) is None:
+        if len(cells) < FORMAT_SHOWN_BY or (digits := cls.of(cells)) is None:
             return None
         full = sum(
             own.exponent == -digits.decimals or len(own.digits) == digits.significant

@@ -8,6 +8,7 @@ import ast
 import mmap
 import os
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -18,6 +19,8 @@ from lab.files.paths import AnyPath, as_path, paths_among
 from lab.files.writing import check_writable
 
 _Inode = tuple[int, int]
+_Version = tuple[int, ...]  # of a file, since a new one may be given a deleted one's inode
+_REMEMBERED = 100_000  # inputs, as many as a folder may hold
 
 _REPORT_START = re.compile(
     rb'[\[\s]*\{\s*"verdict": "|(candidate|result|file|cell),(.*,)?verdict\b'
@@ -30,6 +33,7 @@ _REPORT_START = re.compile(
 _ONNX_LOCATION = re.compile(rb"\x0a\x08location\x12([\x80-\xff]?[\x00-\x7f])")
 
 _to_be_replaced: ContextVar[Mapping[_Inode, AnyPath] | None] = ContextVar("outputs", default=None)
+_were_read: deque[tuple[_Version, Path]] = deque(maxlen=_REMEMBERED)
 
 
 @contextmanager
@@ -58,10 +62,12 @@ def note_inputs(settings: object) -> None:
     That includes the files in a folder and those that a file refers to. Among those, an earlier
     report may be replaced, so that a command can be repeated.
     """
+    paths = list(paths_among(settings))
+    _were_read.extend((version, path) for path in paths if (version := _version(path)))
     if not (outputs := _to_be_replaced.get()):
         return
     precious = {inode: name for inode, name in outputs.items() if not is_report(as_path(name))}
-    for path in paths_among(settings):
+    for path in paths:
         _refuse([path], outputs)
         if precious:
             _refuse(_reached_from(path), precious)
@@ -71,6 +77,18 @@ def check_output(output: AnyPath, inputs: object) -> None:
     """Both checks at once, for one output whose inputs are all known."""
     with writing_to(output):
         note_inputs(inputs)
+
+
+def check_report(output: AnyPath, inputs: object) -> None:
+    """As `check_output`. Nor may a report replace any data that this process has read.
+
+    A Result of Python objects has no request, which would name the files among them.
+    """
+    check_output(output, inputs)
+    if not is_report(path := as_path(output)) and (
+        read := dict(_were_read.copy()).get(_version(path))
+    ):
+        raise _loss(output, read)
 
 
 def is_report(path: Path) -> bool:
@@ -85,10 +103,22 @@ def is_report(path: Path) -> bool:
 def _refuse(inputs: Iterable[Path], outputs: Mapping[_Inode, AnyPath]) -> None:
     for path in inputs:
         if (inode := _inode(path)) and inode in outputs:
-            raise LabError(
-                f"Cannot write {outputs[inode]}: it is the input {path}, which would be lost. "
-                "Choose another name."
-            )
+            raise _loss(outputs[inode], path)
+
+
+def _loss(output: AnyPath, source: Path) -> LabError:
+    return LabError(
+        f"Cannot write {output}: it is the input {source}, which would be lost. "
+        "Choose another name."
+    )
+
+
+def _version(path: Path) -> _Version:
+    """Of the regular file that the path leads to. It is empty if there is none."""
+    with suppress(OSError):
+        if inode := _inode(path):
+            return *inode, path.stat().st_mtime_ns, path.stat().st_size
+    return ()
 
 
 def _inode(path: Path) -> _Inode | None:

@@ -47,6 +47,7 @@ class Table:
     notes: list[str] = field(default_factory=list)
     doubt: str = ""  # of the separator
     index: str = ""  # the title of a first column that may only number the rows
+    heading: str = ""  # the titles above the header, or that of a lone column
     labels: dict[str, list[Any]] = field(default_factory=dict)  # columns that were left out
     words: dict[str, list[Any]] = field(default_factory=dict)  # the same, by their titles
 
@@ -90,6 +91,8 @@ def find_table(text: str, decimal: str, *, is_exported: bool) -> Table:
     if above:
         dropped = [f"line {n} ({listed(trimmed(cells), 4):.60})" for n, cells in above.items()]
         table.notes.append(f"Taken for a title or header, and left out: {listed(dropped, 3)}.")
+        titles = [n for n, cells in above.items() if n != top or len(trimmed(cells)) == 1]
+        table.heading = ", ".join(cell for n in titles for cell in trimmed(above[n]))
     if rows_above := [lines[n] for n in above if n != top and _may_be_a_row(above[n], last)]:
         table.labels["title"] = rows_above
     is_sheet = (mark == ";" or (is_exported and mark != " ")) and not _counts(header)

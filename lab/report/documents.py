@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lab.errors import LabError
 from lab.files import atomic_write
-from lab.files.outputs import check_output
+from lab.files.outputs import check_report
 from lab.report.tables import main_table, table_csv
 from lab.results import Result, Table
 from lab.results.sharing import shareable
@@ -62,7 +62,7 @@ def render(results: Results, suffix: str, path: str | PathLike[str] | None = Non
     # A file's name that is not UTF-8 reaches Python with surrogates, which cannot be written.
     data = WRITERS[suffix]([*map(shareable, each)]).encode(errors="backslashreplace")
     if path is not None:
-        check_output(path, [result.request for result in each])
+        check_report(path, [result.request for result in each])
         atomic_write(path, data)
     return data.decode()
 

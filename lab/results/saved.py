@@ -20,7 +20,7 @@ from lab.errors import LabError
 from lab.files import Hints, atomic_write, limits
 from lab.files.archives import ZIP_MAGIC, open_archive
 from lab.files.npy import read_member
-from lab.files.outputs import check_output, is_report, note_inputs
+from lab.files.outputs import check_report, is_report, note_inputs
 from lab.files.paths import AnyPath, as_path
 from lab.files.reading import reading
 from lab.results.plain import spell
@@ -43,7 +43,7 @@ class _FromItsFolder:
 
 def save(result: Result, path: AnyPath) -> None:
     """Write the result, wholly or not at all, and never over an input or other data."""
-    check_output(path, result.request)
+    check_report(path, result.request)
     target = as_path(path)
     if (
         target.suffix != ".lab"

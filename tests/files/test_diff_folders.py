@@ -173,6 +173,21 @@ def test_a_head_that_the_expected_ties_is_held_to_its_embedding(tmp_path, eviden
     assert ("lm_head.weight" in having(result, "open")) == bool(evidence and sign < 0)
 
 
+@pytest.mark.parametrize(
+    ("value", "other"),
+    [
+        (Path("/runs/a"), Path("/runs/b")),
+        (torch.float16, torch.bfloat16),
+        (torch.device("cuda:0"), torch.device("cuda:1")),
+    ],
+    ids=str,
+)
+def test_a_setting_in_memory_is_compared_with_its_file(tmp_path, value, other):
+    torch.save({"w": X, "setting": value}, path := tmp_path / "a.pt")
+    assert lab.diff({"w": X, "setting": value}, path)
+    assert having(lab.diff({"w": X, "setting": other}, path), "open") == ["setting"]
+
+
 def test_a_namespace_in_memory_is_compared_with_its_file(tmp_path):
     torch.save({"w": X, "args": argparse.Namespace(lr=0.1, run="a")}, path := tmp_path / "a.pt")
     assert lab.diff({"w": X, "args": argparse.Namespace(lr=0.1, run="a")}, path)

@@ -220,3 +220,18 @@ def test_spaces_after_separators_and_a_row_of_units_change_nothing(tmp_path, typ
     clean = "step,split,loss\n1,train,2.5\n2,val,1.5\n"
     assert diff_texts(tmp_path, typed, clean, same_names=True)
     assert wrong(diff_texts(tmp_path, typed.replace("1.5", "1.7"), clean)) == ["a[loss]"]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("rate", [2e-5, 3e-5])
+def test_a_constant_column_is_not_excused_by_the_digits_of_another(tmp_path, rate, order):
+    losses = (2 + X[:, 0].astype(float) / 9).round(4)
+    texts = [pd.DataFrame({"loss": losses, "lr": lr}).to_csv() for lr in (rate, 2.5e-5)]
+    assert not diff_texts(tmp_path, *texts[::order])
+
+
+@pytest.mark.parametrize("below", ["1.5\n2.5\n", "x,y\n1.5,2.5\n"])
+def test_titles_that_differ_are_named_in_the_sentence(tmp_path, below):
+    result = diff_texts(tmp_path, f"train\n{below}", f"held_out\n{below}")
+    assert result
+    assert "held_out" in result.summary()

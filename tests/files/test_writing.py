@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+import lab
 from lab import LabError
 from lab.files import atomic_write
 
@@ -52,3 +53,14 @@ def test_a_read_only_file_stays(tmp_path):
 def test_a_place_that_cannot_be_written_is_named(tmp_path, name):
     with pytest.raises(LabError, match="Cannot write"):
         atomic_write(tmp_path / name, b"")
+
+
+def test_a_report_replaces_no_file_that_was_compared_with_python_objects(tmp_path, monkeypatch):
+    (golden := tmp_path / "golden.csv").write_text("1.5,2.5\n")
+    result = lab.diff([1.5, 2.5], golden)
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(lab.LabError, match="would be lost"):
+        result.to_csv("golden.csv")
+    assert golden.read_text() == "1.5,2.5\n"
+    golden.write_text("Another file, which was never read.")
+    assert result.to_csv(golden) == golden.read_bytes().decode("utf-8-sig")
