@@ -23,6 +23,7 @@ from lab.diffing.findings import Finding, Pair
 from lab.errors import LabError
 from lab.experiments.diff_ledger import (
     apply_waivers,
+    module_entries,
     skipped_entries,
     unpaired_entries,
     unread_entries,
@@ -160,6 +161,7 @@ def _compare(
         *unpaired_entries(pairing, left, right, notes),
         *literals.entries,
         *skipped_entries(left, right, pairing),
+        *module_entries(left, right),
     ]
     others = with_extra_records(others, [*pairing.pairs, *literal_names.pairs])
     if request.same_names:  # the names are judged too, and have their rows

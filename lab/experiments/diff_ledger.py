@@ -13,7 +13,7 @@ import numpy as np
 from lab.experiments.diff_sides import Side
 from lab.files.folders import is_log
 from lab.files.layout import Array, Unread
-from lab.files.leaves import METADATA
+from lab.files.leaves import LAYER, METADATA
 from lab.files.pairing import Pairing
 from lab.files.unreadable import cure_for, is_lfs_pointer
 from lab.results.ledger import SKIPPED_FILE, Entry, Waivers, waived
@@ -27,11 +27,12 @@ def apply_waivers(
     pairing: Pairing, actual: Side, expected: Side, waivers: Waivers
 ) -> tuple[Pairing, list[Entry]]:
     """The names that are left to judge, and the waived. A pair goes by either of its names."""
-    entries = []
+    entries, for_files = [], _patterns_for_files(waivers, actual, expected)
 
     def is_kept(*named: tuple[Side, str]) -> bool:
-        names = [spelt for side, name in named for spelt in side.spellings(name)]
-        covered = [waived(name) for name in names if name in waivers]
+        spellings = [side.spellings(name) for side, name in named]
+        covered = [waived(name) for names in spellings for name in names[:-1] if name in waivers]
+        covered += [waived(names[-1]) for names in spellings if names[-1] in for_files]
         entries.extend(covered[:1])
         return not covered
 
@@ -42,6 +43,25 @@ def apply_waivers(
         only_expected=[name for name in pairing.only_expected if is_kept((expected, name))],
     )
     return kept, entries
+
+
+def _patterns_for_files(waivers: Waivers, *sides: Side) -> Waivers:
+    """Those that cover no tensor by its name. `model.*` means those, not `model.safetensors`."""
+    names = [spelt for side in sides for n in side.tensors for spelt in side.spellings(n)[:-1]]
+    singles = (Waivers((pattern,)) for pattern in waivers.patterns)
+    return Waivers(tuple(w.patterns[0] for w in singles if not any(name in w for name in names)))
+
+
+def module_entries(actual: Side, expected: Side) -> Iterator[Entry]:
+    """Equal weights do not make two models the same, so a pass of two modules says what it left."""
+
+    def is_module(side: Side) -> bool:
+        return side.contents.has_module or any(n.endswith(LAYER) for n in side.contents.literals)
+
+    is_live = actual.contents.has_module or expected.contents.has_module
+    if is_live and is_module(actual) and is_module(expected):
+        reason = "a module stands for its state_dict here (lab.check runs it)"
+        yield Entry(name="layers, settings and other buffers", status="exempt", reason=reason)
 
 
 def unpaired_entries(

@@ -47,6 +47,7 @@ def _contents_of(tree: Any) -> Contents:
             return vars(node)
         if is_dataclass(node):
             return {field.name: getattr(node, field.name) for field in fields(node)}
+        contents.has_module |= hasattr(node, "named_modules")
         return node.state_dict() if hasattr(node, "state_dict") else node
 
     contents, pandas = Contents(), sys.modules.get("pandas")
@@ -109,10 +110,11 @@ class Side:
         return self.contents.text
 
     def spellings(self, name: str) -> list[str]:
-        """Each name by which the user may know a tensor."""
+        """Each name by which the user may know a tensor. The last has its file's whole name."""
         whole = self._given_as.get(name, name)
-        others = self.contents.aliases, self.contents.in_file
-        return [name, whole, *(names.get(whole, whole) for names in others)]
+        file, own = self.contents.in_file.get(whole, ("", whole))
+        alias = self.contents.aliases.get(whole, whole)
+        return [name, whole, alias, own or whole, "/".join(filter(None, (file, own)))]
 
     def keep_columns(self, name: str, titles: Sequence[str]) -> None:
         """Cut a table to these columns, in this order, if it has them all."""

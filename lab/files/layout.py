@@ -71,9 +71,10 @@ class Contents:
     literals: dict[str, list[Any]] = field(default_factory=dict)  # text and the like, by cell
     unread: dict[str, Unread] = field(default_factory=dict)
     aliases: dict[str, str] = field(default_factory=dict)  # names without that of their file
-    in_file: dict[str, str] = field(default_factory=dict)  # names with their file's whole name
+    in_file: dict[str, tuple[str, str]] = field(default_factory=dict)  # its file, and its own name
     skipped: dict[str, Path] = field(default_factory=dict)  # a folder's settings, logs and the like
     weights: dict[str, str] = field(default_factory=dict)  # as aliases, for each copy of a model
+    has_module: bool = False  # a live one, which stands for its state_dict
     stand_in: str = ""  # the name that a lone file gave to its tensor, which had none
 
     def leave_unread(self, name: str, path: Path, reason: str) -> None:

@@ -173,7 +173,7 @@ def _add_folder(contents: Contents, folder: Path, hints: Hints) -> None:
         place = name[: name.rfind("/") + 1]
         bare = {prefix + own: place + own for own in (*found.tensors, *found.literals)}
         contents.in_file |= {
-            (prefix + own if own else stems[name]): f"{name}/{own}".rstrip("/")
+            (prefix + own if own else stems[name]): (name, own)
             for own in (*found.tensors, *found.literals)
         }
         if name in main:

@@ -219,3 +219,19 @@ def test_stale_shards_are_named_as_copies_and_not_as_tied(tmp_path):
         save_file({"wte.weight": torch.tensor(X)}, side / "model.safetensors")
     save_file({"wte.weight": -torch.tensor(X)}, actual / "model-00001-of-00001.safetensors")
     assert "another file" in lab.diff(actual, expected).summary()
+
+
+def test_a_pass_of_two_live_modules_says_what_was_not_judged():
+    linear = nn.Linear(2, 2)
+    model, other = nn.Sequential(linear, nn.ReLU()), nn.Sequential(linear, nn.GELU())
+    assert "lab.check" in lab.diff(model, other).summary()
+    assert not having(lab.diff(model, other.state_dict()), "exempt")
+
+
+def test_a_pattern_that_names_tensors_does_not_waive_a_file(tmp_path):
+    sides = folders(tmp_path, {"history.jsonl": '{"acc": ?}'})
+    for side, factor in zip(sides, (2, 1), strict=True):
+        weights = {name: factor * torch.tensor(X) for name in ("model.w", "head.w")}
+        save_file(weights, side / "model.safetensors")
+    assert wrong(lab.diff(*sides, ignore=["model.*", "acc"])) == ["model/head.w"]
+    assert lab.diff(*sides, ignore=["*.safetensors", "acc"])
