@@ -17,7 +17,9 @@ def check_writable(path: AnyPath) -> None:
     target = as_path(path)
     try:
         folder = Path(os.path.realpath(target)).parent
-        if target.is_dir() or not (target.exists() or folder.is_dir()):
+        # Through a missing folder and `..`, a name could lead to a file that no check would see.
+        has_folder = folder.is_dir() and target.parent.is_dir()
+        if target.is_dir() or not (target.exists() or has_folder):
             raise LabError(f"Cannot write {path}. Choose a file name in a folder that exists.")
         if target.exists() and is_read_only(target):
             raise LabError(f"Cannot write {path}: it is read-only. Choose another name.")

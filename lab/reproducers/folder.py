@@ -115,7 +115,8 @@ def check_destination(folder: Path, beside: Sequence[Path] = ()) -> list[Path]:
         nearest = next(each for each in (folder, *folder.absolute().parents) if each.exists())
         if not nearest.is_dir() or is_read_only(nearest):
             raise OSError(0, f"{nearest} is no folder that can be written")
-        there = folder.iterdir() if folder.exists() else ()
+        # A name may lead here through a folder that is yet to be made, and `..`.
+        there = folder.resolve().iterdir() if folder.resolve().exists() else ()
         taken = sorted(path for path in there if _OWN_NAME.fullmatch(path.name))
         changed = _changed(taken)
     if changed:

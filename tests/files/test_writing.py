@@ -59,8 +59,9 @@ def test_a_report_replaces_no_file_that_was_compared_with_python_objects(tmp_pat
     (golden := tmp_path / "golden.csv").write_text("1.5,2.5\n")
     result = lab.diff([1.5, 2.5], golden)
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(lab.LabError, match="would be lost"):
-        result.to_csv("golden.csv")
+    for name in ("golden.csv", "missing/../golden.csv"):
+        with pytest.raises(lab.LabError, match="Cannot write"):
+            result.to_csv(name)
     assert golden.read_text() == "1.5,2.5\n"
     golden.write_text("Another file, which was never read.")
     assert result.to_csv(golden) == golden.read_bytes().decode("utf-8-sig")

@@ -34,8 +34,9 @@ def test_what_the_user_put_or_edited_there_stays(tmp_path, change):
     write(FIRST, tmp_path)
     change(tmp_path)
     before = contents(tmp_path)
-    with pytest.raises(lab.LabError, match="is there already"):
-        write(SECOND, tmp_path)
+    for name in (tmp_path, tmp_path / "missing" / ".."):
+        with pytest.raises(lab.LabError, match="is there already"):
+            write(SECOND, name)
     assert contents(tmp_path) == before
 
 
