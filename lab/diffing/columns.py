@@ -10,7 +10,7 @@ from lab.diffing.findings import Doubt, Finding, Pair
 from lab.diffing.narrow_values import holds
 from lab.diffing.thresholds import LIMITS
 from lab.files.layout import Array, listed
-from lab.files.numerals import EXACT_INTEGERS, WHOLE_IN_FP32, Digits
+from lab.files.numerals import EXACT_INTEGERS, FORMAT_SHOWN_BY, WHOLE_IN_FP32, Digits
 from lab.formats import FORMATS
 from lab.results import Verdict
 from lab.results.chunks import chunks
@@ -20,9 +20,16 @@ _BY_CHANCE = 1 / 16  # a wider gap between floats leaves too many of them whole
 
 
 def column_of(pair: Pair, name: str, digits: tuple[Digits | None, ...]) -> Pair:
-    """A named column as a tensor of its own. Whole numbers, such as steps or ids, must be equal."""
-    column = replace(pair, name=name, digits=digits, titles=(), is_text=False)
-    return _as_integers(column) if _whole_columns(column) else column
+    """A named column as a tensor of its own. Integers, such as steps or ids, must be equal."""
+    column = replace(pair, name=name, digits=digits, titles=(), is_text=False, is_column=True)
+    if not _whole_columns(column):
+        return column
+    if not all(digits):
+        return _as_integers(column)
+    # Both sides are written as floats, such as 1488.0, so they may be whole by chance.
+    actual, expected = pair.actual.astype(np.float64), pair.expected.astype(np.float64)
+    formats = pair.formats or (FORMATS["fp32"],)
+    return replace(column, actual=actual, expected=expected, formats=formats)
 
 
 def _whole_columns(pair: Pair) -> Array:
@@ -81,36 +88,41 @@ def with_counts(finding: Finding, judge: Callable[[Pair], Finding]) -> Finding:
 
     Those that the declared arithmetic cannot hold were never rounded to it, and must be equal.
     A lone one that it can hold is in doubt, as are those so large that they may be whole by chance,
-    and those that the other side has as integers.
+    those that the other side has as integers, and a table's column.
     """
     pair, rule = finding.pair, finding.rule
     if finding.verdict is Verdict.MISMATCH or not isinstance(rule, Allowance):
         return finding
     actual, expected = np.atleast_1d(pair.actual, pair.expected)
-    if not all(_is_whole(part).all() for _, parts in chunks(actual, expected) for part in parts):
+    parts = (part for _, both in chunks(actual, expected) for part in both)
+    if not all((_is_whole(part) | np.isnan(part)).all() for part in parts):
         return finding
     if any(digits and digits.step(expected).max() > 1 for digits in pair.digits):
         return finding  # 1.23e+05 is whole only because it was cut
     stored = max(pair.formats, key=lambda format: format.unit_roundoff)
-    gap = stored.spacing(np.abs(expected, dtype=np.float64).max(keepdims=True)).item()
+    largest = np.nanmax(np.abs(expected, dtype=np.float64), keepdims=True)
+    gap = stored.spacing(largest).item()
     is_wider = stored.unit_roundoff < rule.storage.unit_roundoff and gap <= 1
     is_unrounded = is_wider and not holds(rule.storage, actual.astype(np.float64))
     is_count = gap <= _BY_CHANCE
-    has_integers = len(pair.formats) == 1
-    if not (is_unrounded or has_integers or (actual.size == 1 and (is_wider or is_count))):
+    may_be_ids = len(pair.formats) == 1 or pair.is_column
+    if not (is_unrounded or may_be_ids or (actual.size == 1 and (is_wider or is_count))):
         return finding
     own = replace(judge(_as_integers(pair)), patterns=())
     return own if is_unrounded and is_count else replace(own, doubt=Doubt.WHOLE_COLUMN)
 
 
 def with_typed_values(finding: Finding, judge: Callable[[Pair], Finding]) -> Finding:
-    """The finding on Python's floats that look typed in on both sides, as hyperparameters do.
+    """The finding on floats that look typed in on both sides, as hyperparameters do.
 
-    No arithmetic gave those, so none excuses a difference, unless they were rounded afterwards.
+    Those are Python's numbers, or a column that repeats a few values. No arithmetic gave them, so
+    none excuses a difference, unless they were rounded afterwards.
     """
     pair, rule = finding.pair, finding.rule
     is_excused = finding.verdict is Verdict.ROUNDING and isinstance(rule, Allowance)
-    if not (is_excused and pair.is_plain) or all(pair.digits):
+    few = min(FORMAT_SHOWN_BY - 1, pair.expected.size // 2)
+    is_setting = pair.is_column and np.unique(pair.expected).size <= few
+    if not is_excused or not (is_setting or (pair.is_plain and not all(pair.digits))):
         return finding
     values = np.append(pair.actual, pair.expected).astype(np.float64)
     if holds(FORMATS["bf16"], values) or holds(FORMATS["fp16"], values):
@@ -180,6 +192,34 @@ def with_small_columns(finding: Finding, judge: Callable[[Pair], Finding]) -> Fi
     if own.verdict is Verdict.MISMATCH and not is_index:
         return replace(own, doubt=Doubt.SMALL_COLUMNS, patterns=())
     return own if own.verdict is Verdict.MISMATCH or own.doubt is Doubt.SMALL_COLUMNS else finding
+
+
+@np.errstate(all="ignore")
+def with_small_stretch(finding: Finding, judge: Callable[[Pair], Finding]) -> Finding:
+    """The finding on a stretch of a vector's small values, if all are off by about one factor.
+
+    The first values of a decaying loss or of rotary frequencies set a scale that hides the last.
+    Sums that cancelled err as much, but seldom all alike.
+    """
+    pair, rule = finding.pair, finding.rule
+    if finding.verdict is not Verdict.ROUNDING or not isinstance(rule, Allowance):
+        return finding
+    if pair.expected.ndim != 1 or finding.digits:
+        return finding
+    steps = LIMITS.column_rows - 1
+    for start, (actual, expected) in chunks(pair.actual, pair.expected):
+        share = actual / expected - 1
+        far = np.flatnonzero(np.abs(share) > rule.depth)
+        far = far[(actual[far] != 0) & (np.abs(actual[far] - expected[far]) > rule.floor)]
+        is_alike = np.abs(np.diff(share[far])) < np.abs(share[far[1:]]) / LIMITS.contrast
+        links = np.cumsum(np.r_[0, (np.diff(far) == 1) & is_alike])
+        if (found := np.flatnonzero(links[steps:] - links[:-steps] == steps)).size:
+            first = start + int(far[found[0]])
+            last = first + LIMITS.column_rows
+            own = judge(_rows(pair, slice(first, last), f"{pair.name}[{first}:{last}]"))
+            if own.verdict is not Verdict.ROUNDING:
+                return replace(own, doubt=Doubt.SMALL_STRETCH, patterns=())
+    return finding
 
 
 def _is_open_text(finding: Finding) -> bool:

@@ -26,6 +26,7 @@ class Pair:
     titles: Sequence[str] = ()  # one for each column of a table in text, though it may be empty
     is_text: bool = False  # one side is, or both
     is_plain: bool = False  # both sides are Python's numbers, under a name
+    is_column: bool = False  # one that a table's header names
     table: str = ""  # the tensor that these are some columns of
 
 
@@ -57,6 +58,7 @@ class Doubt(Enum):
     FEW_VALUES = auto()
     FEW_DIGITS = auto()
     SMALL_COLUMNS = auto()
+    SMALL_STRETCH = auto()
     WHOLE_COLUMN = auto()
     TYPED = auto()
     WIDE_VALUES = auto()

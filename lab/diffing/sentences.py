@@ -228,6 +228,11 @@ def _observations(finding: Finding) -> list[str]:
                 "that is rounding only if these values are sums of larger ones that cancelled, so "
                 "give different quantities as different tensors"
             )
+        case Doubt.SMALL_STRETCH:
+            seen.append(
+                "that is rounding only if these small values are sums of larger ones that "
+                "cancelled; if they are, give atol"
+            )
         case Doubt.WHOLE_COLUMN:
             seen.append(
                 "that is rounding only if these values were computed and are whole by chance, so "

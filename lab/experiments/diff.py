@@ -13,6 +13,7 @@ from lab.diffing.arrays import Standard
 from lab.diffing.columns import (
     with_counts,
     with_small_columns,
+    with_small_stretch,
     with_titles_apart,
     with_typed_values,
     with_whole_columns,
@@ -293,6 +294,7 @@ def _judge_all(
                 with_titles_apart,
                 with_whole_columns,
                 with_small_columns,
+                with_small_stretch,
                 with_typed_values,
                 with_wide_values,
             ):

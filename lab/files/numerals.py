@@ -86,7 +86,8 @@ class Digits:
     @classmethod
     def of_column(cls, cells: list[str], table: "Digits | None") -> "Digits | None":
         """The column's own, or the table's if it has too few values to show a format."""
-        return cls.of(cells) if len(set(cells)) >= FORMAT_SHOWN_BY else table
+        own = cls.of(cells)
+        return own if own is None or len(set(cells)) >= FORMAT_SHOWN_BY else table
 
     @classmethod
     def of_rounded(cls, values: Array) -> "Digits | None":

@@ -125,3 +125,18 @@ def test_narrow_values_are_only_an_observation_where_they_do_not_explain_the_err
     both = lab.diff(widened(X + 0.02 * NOISE), widened(X))
     assert both.verdict == "inconclusive"
     assert "the values on both sides are all bf16" in both.summary()
+
+
+def test_the_start_of_a_decay_does_not_hide_a_wrong_end():
+    loss = 10 * np.exp(-np.arange(100) / 8) + 0.02
+    noise = 0.002 * np.random.default_rng(0).normal(size=100)
+    assert lab.diff(loss * (1 + noise), loss, "bf16")
+    result = lab.diff(loss * np.where(np.arange(100) < 70, 1, 2), loss, "bf16")
+    assert result.verdict == "inconclusive"
+    assert "[70:78]" in result.summary()
+
+
+def test_a_stretch_of_sums_that_cancelled_passes():
+    random = np.random.default_rng(0)
+    precise = np.r_[random.normal(size=5000), 1e-17 * random.normal(size=5000)]
+    assert lab.diff(np.float32(precise + 1e-7 * random.normal(size=10_000)), precise)

@@ -235,3 +235,19 @@ def test_titles_that_differ_are_named_in_the_sentence(tmp_path, below):
     result = diff_texts(tmp_path, f"train\n{below}", f"held_out\n{below}")
     assert result
     assert "held_out" in result.summary()
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected"),
+    [([0.1, 0.01, 1e-7] * 2, [0.1, 0.01, 1e-8] * 2), ([0.9999] * 6, [0.9998] * 6)],
+)
+def test_a_column_of_settings_must_be_equal(diff, actual, expected):
+    assert not diff(log(6, lr=actual), log(6, lr=expected))
+
+
+@pytest.mark.parametrize("others", [{}, {"p": [0.25, 0.5, 0.75]}])
+@pytest.mark.parametrize("last", [760.0, None])
+def test_whole_floats_a_rounding_apart_are_in_doubt(tmp_path, last, others):
+    texts = [pd.DataFrame({"x": [x, 512.0, last], **others}).to_csv() for x in (1488.0, 1496.0)]
+    assert diff_texts(tmp_path, *texts, arithmetic="bf16").verdict == "inconclusive"
+    assert diff_texts(tmp_path, *texts).verdict == "mismatch"
