@@ -144,5 +144,5 @@ class Whole(Case):
         raise UncapturedError(f"{why}, and a script cannot reach {self.name}")
 
     def _masked(self, program: Program, data: Data) -> Program:
-        is_masked = self.name not in self.trial.owners and not self.kind[0]
-        return masked(program, self.trial.mask.fitted(self.got.shape) if is_masked else None, data)
+        kept = self.trial.mask.in_result(self.name, self.got.shape).kept
+        return masked(program, None if self.kind[0] else kept, data)

@@ -81,7 +81,7 @@ def _pair(
     if site.held:
         candidate = candidate.laid_out(site.held[1], site.held[0].shape, data)
     reference = _reference(trial, region, piece, data)
-    kept = trial.mask.fitted(piece.tape.shapes[site.value]) if site.is_activation else None
+    kept = region.setting.trace.positions_of(site.value).kept
     sides = masked(candidate, kept, data), masked(reference, kept, data)
     return Pair(*sides, data.tensors, data.activations, trial.arithmetic, trial.seed)
 

@@ -79,9 +79,9 @@ class TapeReference(Reference):
         return part
 
     def _counted(self, name: str) -> Tensor:
-        """A column that is true in each row that no mask hides."""
-        ones = torch.ones(*self.expected[name].shape[:-1], 1)
-        return self._finish(name, ones).reshape(-1, 1) != 0
+        """A matrix that is true wherever no mask hides a result."""
+        shape = self.expected[name].shape
+        return self._finish(name, torch.tensor(True).expand(shape)).reshape(-1, shape[-1])
 
     def ports(self) -> Iterator[Tensors]:
         yield from super().ports()
@@ -367,7 +367,8 @@ class TapeRegion(Region):
         return common_layer([site.layer or "" for site in sites])
 
     def _masked(self, tensor: Tensor) -> Tensor:
-        return self.setting.mask(tensor) if self.site.is_activation else tensor
+        value = self.site.choice.indices if self.site.choice else self.site.value
+        return self.setting.trace.positions_of(value)(tensor)
 
 
 def _cosine(first: Tensor, second: Tensor) -> float:

@@ -25,7 +25,7 @@ class Site:
     is_pin: bool = True  # whether the reference goes on from it
     is_port: bool = False
     is_reported: bool = False
-    is_activation: bool = True  # so that a mask of positions applies
+    is_activation: bool = True  # and not a weight's gradient or update
     usual: Layout | None = None  # of this tensor in most blocks, if it has another here
     is_named: bool = False  # the reference has a layer of the same name here
     expected: Tensor | None = None  # from the matching, which holds while every pin does

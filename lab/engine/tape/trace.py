@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import cast
 
@@ -17,7 +17,7 @@ from lab.engine.budget.promotion import Watch, dry_run, promoted
 from lab.engine.budget.reference import Tensors
 from lab.engine.tape.choices import Choice, Chooser, is_valid
 from lab.engine.tape.layouts import Sketch, sketch
-from lab.engine.tape.masks import Mask
+from lab.engine.tape.masks import Mask, Positions
 from lab.engine.tape.tape import Piece, Tape
 from lab.engine.tape.taps import Recorder, Tap, numbered
 from lab.engine.tape.tracing import Tracer
@@ -40,6 +40,7 @@ class Traceable:
     state: Mapping[str, Tensor]  # parameters and buffers, which `run` reads or copies
     tables: Sequence[Tensor] = ()  # those of them that stay wide
     mask: Mask = field(default_factory=Mask)
+    resized: Traceable | None = None  # the same on the mask's resized inputs
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,10 @@ class Trace:
     weights: dict[str, int]
     choices: list[Choice]
     layer_inputs: dict[int, int | None]  # by each layer's result; None for an input of the model
+    positions: dict[int, Positions] = field(default_factory=dict)  # those that a mask keeps
+
+    def positions_of(self, value: int) -> Positions:
+        return self.positions.get(value, Positions())
 
     def whole(self, names: Sequence[str]) -> Piece:
         """The program that gives some results from the model's inputs."""
@@ -84,7 +89,30 @@ def trace(
             is_this = found.results.get(name) == choice.indices and choice.tap is not tap
             if is_this and is_valid(tap.value, choice.own, choice.dim or 0, size):
                 forced[ordinal] = tap
-    return _trace(reference, seed, dtype, Chooser(taps, forced), watched) if forced else found
+    if forced:
+        found = _trace(reference, seed, dtype, Chooser(taps, forced), watched)
+    return replace(found, positions=_positions(reference, found, seed, dtype))
+
+
+def _positions(
+    reference: Traceable, found: Trace, seed: int, dtype: torch.dtype
+) -> dict[int, Positions]:
+    """Layers and results are known by name in any run, and a gradient is like its activation."""
+    mask, shapes, positions = reference.mask, found.tape.shapes, dict[int, Positions]()
+    if reference.resized is None:
+        return positions
+    with suppress(UntraceableError):
+        resized = _trace(reference.resized, seed, dtype, Chooser((), {}), Watch())
+        positions = mask.on_tape(found.tape, resized.tape)
+        repeated = {name.partition("#")[0] for name in found.layers.keys() ^ resized.layers.keys()}
+        for name in found.layers:
+            if name.partition("#")[0] not in repeated:
+                value, other = found.layers[name], resized.layers[name]
+                positions[value] = mask.positions(shapes[value], resized.tape.shapes[other])
+    for name, value in found.results.items():
+        if (own := mask.in_result(name, shapes[value])).kept is not None:
+            positions[value] = own
+    return positions | {g: positions[v] for v, g in found.gradients.items() if v in positions}
 
 
 def _trace(

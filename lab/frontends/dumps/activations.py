@@ -35,6 +35,7 @@ from lab.frontends.pytorch.lengths import unreached_lengths
 from lab.frontends.pytorch.memory import check_model, check_tape
 from lab.frontends.pytorch.modules import Modules
 from lab.frontends.pytorch.outputs import Outputs
+from lab.frontends.pytorch.resizing import Resizing, notes_on_mask
 from lab.progress import Progress
 from lab.requests import Arithmetic, get_arithmetic
 from lab.results import Entry
@@ -73,6 +74,7 @@ def examine_dumps(
         raise LabError("The dumps hold no floating-point tensor. Give activations or logits.")
     stored = _coarsest([tap.lineage.dtypes for tap in taps], coarsest(floats) or torch.float32)
     arithmetic = declared or get_arithmetic(stored)
+    mask = Resizing(mask, reference, inputs, seed).mask
     found = _traced(reference, weights or {}, inputs, taps, seed, mask, progress)
     check_tape(found.tape)
     setting = Setting(
@@ -102,10 +104,16 @@ def examine_dumps(
         caveats.append(stock.DEFAULTS)
     elif not declared and stored != coarsest(floats):
         caveats.append(f"dumps whose every value is {arithmetic} were judged as that")
-    remarks = Remarks(entries=entries, caveats=caveats, notes=contents.notes)
+    remarks = Remarks(
+        entries=entries, caveats=caveats, notes=[*contents.notes, *notes_on_mask(mask)]
+    )
     ends, values = _ends(layering)
     tables = _possibly_rounded(found, stored)
-    whole = EndToEnd(layering, ends, values, lambda _, tensor: mask(tensor), waivers, tables)
+
+    def finish(name: str, tensor: Tensor) -> Tensor:
+        return found.positions_of(values[name])(tensor)
+
+    whole = EndToEnd(layering, ends, values, finish, waivers, tables)
     return whole.examined(remarks, progress.part(0.5, 1), explain=True)
 
 

@@ -40,6 +40,7 @@ from lab.frontends.pytorch.explanations import Explainer
 from lab.frontends.pytorch.memory import check_model, check_tape
 from lab.frontends.pytorch.modules import Modules
 from lab.frontends.pytorch.outputs import Outputs
+from lab.frontends.pytorch.resizing import Resizing
 from lab.progress import Progress
 from lab.requests import Arithmetic, get_arithmetic
 from lab.results import Entry, gradient_name
@@ -112,6 +113,9 @@ def _examine_training(
     if not assembly.gradients and loss is None:
         return _unjudged(assembly, arithmetic)
     progress(0, "Tracing the reference")
+    terms = replace(
+        terms, mask=Resizing(terms.mask, terms.reference, terms.inputs, terms.seed).mask
+    )
     found = _traced(assembly, terms, taps)
     check_tape(found.tape)
     sums: dict[int, Callable[[Tensor], Tensor]] = {}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Mapping, Sequence
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,12 @@ class Inputs:
         if isinstance(inputs, Mapping):
             return cls((), inputs, function)
         return cls(tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), {}, function)
+
+    def holding(self, tensors: Mapping[str, Tensor]) -> Inputs:
+        """The same arguments with other tensors."""
+        other = copy(self)
+        other.tensors = dict(tensors)
+        return other
 
     def require_gradients(self) -> None:
         """Ask for the gradient of every floating-point tensor. The caller's are unchanged."""

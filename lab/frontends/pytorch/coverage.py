@@ -15,6 +15,7 @@ from lab.frontends.pytorch.candidate import Candidate
 from lab.frontends.pytorch.devices import device_name
 from lab.frontends.pytorch.foreign import Foreign
 from lab.frontends.pytorch.lengths import unreached_lengths
+from lab.frontends.pytorch.resizing import notes_on_mask
 from lab.frontends.pytorch.trial import Trial, is_same
 from lab.results import Cause, Entry, gradient_name, role_of, state_name
 from lab.results.ledger import waived
@@ -47,7 +48,8 @@ def remarks_on(trial: Trial, judged: Mapping[str, Tensor]) -> Remarks:
     if trial.arithmetic.name == "tf32" and not trial.declared:
         caveats.append("the device has TF32 switched on, so its products were judged as that")
     devices = tuple(sorted(map(device_name, trial.run.devices)))
-    return Remarks(entries=entries, further=further, caveats=caveats, devices=devices)
+    notes = notes_on_mask(trial.mask)
+    return Remarks(entries=entries, further=further, caveats=caveats, notes=notes, devices=devices)
 
 
 def _exempt(name: str, allowance: str, reason: str) -> Entry:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -75,7 +75,17 @@ class Definition:
         state = {name: moved(tensor) for name, tensor in self.state.items()}
         tables = [*(state[name] for name in self.tables), *map(moved, self.modules.loose_tables)]
         inputs = [moved(tensor) for tensor in self.inputs.tensors.values()]
-        return Traceable(self.without_copies, self.modules.by_name(), inputs, state, tables, mask)
+        found = Traceable(self.without_copies, self.modules.by_name(), inputs, state, tables, mask)
+        if mask.resized is None:
+            return found
+        resized = replace(
+            self,
+            inputs=self.inputs.holding(mask.resized.inputs),
+            select=lambda outputs: {},
+            on_return=lambda _: None,
+            draws={},
+        )
+        return replace(found, resized=resized.traceable(Mask()))
 
     def _shared(self, name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         """A parameter that needs no gradient is read where it lies."""

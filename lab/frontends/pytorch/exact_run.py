@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from copy import copy
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -139,7 +138,7 @@ def unrounded_taps(trial: Trial) -> dict[Tap, Tensor]:
 
 def _persists(trial: Trial, candidate: Definition, name: str, error: Tensor) -> bool:
     """Moved inputs keep a wrong formula's error, and scramble that of rounding or of a tie."""
-    generator, inputs = torch.Generator().manual_seed(trial.seed), copy(trial.inputs)
+    generator = torch.Generator().manual_seed(trial.seed)
     step = 2 * trial.arithmetic.storage_format.unit_roundoff
 
     def moved(x: Tensor) -> Tensor:
@@ -151,7 +150,7 @@ def _persists(trial: Trial, candidate: Definition, name: str, error: Tensor) -> 
             x.requires_grad
         )
 
-    inputs.tensors = {key: moved(tensor) for key, tensor in inputs.tensors.items()}
+    inputs = trial.inputs.holding({key: moved(x) for key, x in trial.inputs.tensors.items()})
     actual, expected = (
         _run(trial, replace(each, inputs=inputs), _Watcher(trial))
         for each in (candidate, trial.definition)

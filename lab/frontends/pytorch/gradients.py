@@ -31,11 +31,15 @@ class RandomUpstream:
     """Draws once, in values that the candidate's format holds. A cache or padding gets none."""
 
     def __init__(
-        self, seed: int, mask: Mask, arithmetic: Arithmetic | None, waivers: Waivers
+        self,
+        seed: int,
+        mask_for: Callable[[Any], Mask],
+        arithmetic: Arithmetic | None,
+        waivers: Waivers,
     ) -> None:
         self.drawn: dict[str, Tensor] = {}
         self._generator = torch.Generator().manual_seed(seed + 0x5EED)  # unlike the user's inputs
-        self._mask, self._arithmetic, self._waivers = mask, arithmetic, waivers
+        self._mask_for, self._arithmetic, self._waivers = mask_for, arithmetic, waivers
 
     def __call__(self, outputs: _Outputs) -> dict[str, Tensor]:
         floats = {n: t for n, t in outputs.tensors.items() if t.is_floating_point()}
@@ -47,7 +51,8 @@ class RandomUpstream:
                 values = 1.25 + values.tanh() / 8
             if self._arithmetic:
                 values = round_to(values, self._arithmetic.storage)
-            self.drawn[name] = self._mask(values.to(floats[name].dtype).float())
+            values = values.to(floats[name].dtype).float()
+            self.drawn[name] = self._mask_for(outputs).of_result(name, values)
         return self.drawn
 
 

@@ -38,7 +38,7 @@ def examine_thoroughly(new_trial: NewTrial, progress: Progress) -> Examination:
     """Examine a trial, and another if a weight was paired wrongly or the layers were hidden."""
     trial = new_trial()
     seen = *trial.run.outputs.tensors.values(), *(tap.value for tap in trial.run.taps)
-    if trial.mask.kept is not None and all(trial.mask.fitted(t.shape) is None for t in seen):
+    if trial.mask.kept is not None and not any(trial.mask.possible_axes(t.shape) for t in seen):
         raise LabError(
             f"mask: its shape {tuple(trial.mask.kept.shape)} fits the first axes of no output "
             "and no layer. Give one value for each position of the inputs."

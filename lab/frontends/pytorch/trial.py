@@ -26,6 +26,7 @@ from lab.frontends.pytorch.gradients import RandomUpstream, as_real
 from lab.frontends.pytorch.memory import check_model
 from lab.frontends.pytorch.modules import Modules
 from lab.frontends.pytorch.outputs import Outputs, pair_outputs
+from lab.frontends.pytorch.resizing import Resizing
 from lab.requests import Arithmetic
 from lab.results import TensorDiff, Verdict, gradient_name, role_of, state_name
 from lab.results.ledger import NO_WAIVERS, Waivers
@@ -51,7 +52,7 @@ class Trial:
         waivers: Waivers = NO_WAIVERS,
         unpaired: Collection[str] = (),
     ) -> None:
-        self.inputs, self.seed, self.mask, self.gradients = inputs, seed, mask, gradients
+        self.inputs, self.seed, self.gradients = inputs, seed, gradients
         self.declared, self.waivers = arithmetic, waivers
         self.candidate = Candidate(candidate, inputs, seed)
         self.modules = Modules(reference, inputs.others)
@@ -63,12 +64,14 @@ class Trial:
         check_model(self.state, inputs.tensors, trains=trains)
         sought = {name: tensor for name, tensor in self.state.items() if name not in unpaired}
         self.sources = pair_state(self.candidate.state, sought, rearranged=trains)
-        self._upstream = RandomUpstream(seed, mask, arithmetic, waivers)
+        resizing = Resizing(mask, reference, inputs, seed)
+        self._upstream = RandomUpstream(seed, resizing.named_like, arithmetic, waivers)
         upstream = self._upstream if gradients else None
         self.run = self.candidate.run(self.swapped, upstream, self._optional)
         if trains and (in_use := self._copies_in_use()):
             self.sources |= in_use
             self.run = self.candidate.run(self.swapped, upstream, self._optional)
+        self.mask = resizing.named_like(self.run.outputs)
         if self.run.leaves_torch:
             require_sound_interpreter(candidate, inputs)
         self.inferred = InferredArithmetic(self.candidate, self.run)
@@ -107,8 +110,8 @@ class Trial:
         return self.candidate.call(self.swapped, upstream, self._optional).results
 
     def finish(self, name: str, tensor: Tensor) -> Tensor:
-        """What is judged of a result: a weight's has no positions to mask."""
-        return tensor if name in self.owners else self.mask(tensor)
+        """What is judged of a result."""
+        return self.mask.of_result(name, tensor)
 
     def masked(self, results: Tensors) -> dict[str, Tensor]:
         return {name: self.finish(name, tensor) for name, tensor in results.items()}
