@@ -16,7 +16,8 @@ from lab.arithmetic.mode import eagerly
 from lab.engine.budget.reference import Tensors
 from lab.errors import LabError
 from lab.files.layout import listed
-from lab.frontends.pytorch.trial import Trial, is_same
+from lab.frontends.pytorch.arguments import is_same
+from lab.frontends.pytorch.trial import Trial
 from lab.probing.attempts import Bench, Status
 from lab.probing.evidence import Evidence
 from lab.probing.memory import FilledMemory

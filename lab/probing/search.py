@@ -8,7 +8,7 @@ from functools import partial
 from itertools import chain, islice
 from random import Random
 
-from lab.frontends.pytorch.trial import is_same
+from lab.frontends.pytorch.arguments import is_same
 from lab.probing.attempts import Attempt, Bench, Status
 from lab.probing.schedule import Schedule
 from lab.probing.shrinking import Shrinker

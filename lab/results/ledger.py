@@ -32,6 +32,8 @@ ALLOWANCES = {
     "judged_together": "A layer with no counterpart in the reference is judged with the next.",
     "end_of_dumps": "Dumps are judged as far into the model as they go.",
     "scratch_input": "The candidate may overwrite an input, which the sentence then says.",
+    "other_state": "A module may keep other tensors in its attributes than the reference, if a "
+    "second call, in which the reference reads its own, agrees.",
     "unsupported_way": "A model need not take every way of being run, such as a cache in chunks.",
     "no_weight": "A table, a counter or a scale of activations need not be on both sides.",
     "outputs_only": "An ONNX model's nodes are judged by its outputs at the lab's other sizes, "

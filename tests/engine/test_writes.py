@@ -79,3 +79,14 @@ class Counting(nn.Module):
 def test_a_counter_that_the_next_call_reads_must_advance_alike(step, is_read, status):
     result = lab.check(Counting(step, is_read), Counting(1, is_read), randn(16))
     assert "new(position)" in statuses(result, status)
+
+
+@pytest.mark.parametrize(("is_read", "status"), [(True, "open"), (False, "exempt")])
+def test_a_counter_that_starts_elsewhere_is_held_to_the_same_rule(is_read, status):
+    candidate = Counting(1, is_read=False)
+    reference = Counting(1, is_read)
+    reference.position += 14  # it now rolls by one, as the candidate does on every call
+    result = lab.check(candidate, reference, randn(16))
+    (entry,) = (entry for entry in result.ledger if entry.name == "new(position)")
+    assert entry.status == status
+    assert "only the reference" not in entry.reason

@@ -16,6 +16,8 @@ from torch import Tensor
 from lab.arithmetic.internals import pytree
 from lab.engine.tape import trees
 from lab.errors import LabError
+from lab.frontends.pytorch.devices import on_cpu
+from lab.frontends.pytorch.gradients import as_real
 
 
 class Inputs:
@@ -122,6 +124,15 @@ def is_jax(value: Any) -> bool:
 def coarsest(tensors: Mapping[str, Tensor]) -> torch.dtype | None:
     dtypes = [tensor.dtype for tensor in tensors.values() if tensor.is_floating_point()]
     return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps, default=None)
+
+
+def is_same(before: Tensor, after: Tensor) -> bool:
+    """Whether a tensor still has its values, in the dtype that it has afterwards."""
+    before, after = (as_real(on_cpu(tensor).detach()) for tensor in (before, after))
+    before = before.to(after.dtype)
+    if after.itemsize == 1 and after.is_floating_point():  # torch cannot compare float8
+        before, after = before.float(), after.float()
+    return before.shape == after.shape and torch.allclose(before, after, 0, 0, equal_nan=True)
 
 
 def as_tensor(value: Any) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,12 +13,12 @@ from torch import Tensor
 from lab.arithmetic.internals import is_compiled
 from lab.engine.budget.promotion import generator_states, repeatable
 from lab.engine.tape import trees
-from lab.engine.tape.lineage import Lineages
+from lab.engine.tape.lineage import Lineage, Lineages
 from lab.engine.tape.taps import Recorder, Tap, has_fast_path, snapshot, tappable, with_calls_joined
 from lab.engine.tape.weights import Source
 from lab.errors import LabError
 from lab.files import limits
-from lab.frontends.pytorch.arguments import Inputs, leaf_copy, writable_copy
+from lab.frontends.pytorch.arguments import Inputs, is_same, leaf_copy, writable_copy
 from lab.frontends.pytorch.blame import blamed
 from lab.frontends.pytorch.definition import Definition
 from lab.frontends.pytorch.devices import Tf32, accelerators_of, on_cpu, require_usable
@@ -61,6 +61,8 @@ class Run:
     trains_outside: bool = False  # it read a trainable parameter of no module that it names
     read: frozenset[int] = frozenset()  # the ids of the parameters that it was seen to read
     counters: Mapping[str, Tensor] = field(default_factory=dict)  # as it left them
+    # What it wrote in plain attributes, and in buffers that the reference lacks.
+    attributes: Mapping[str, Tap] = field(default_factory=dict)
 
 
 class Candidate:
@@ -70,6 +72,9 @@ class Candidate:
         self.state = self.modules.state()
         require_usable([*self.state.values(), *inputs.tensors.values()])
         self.tf32 = Tf32()
+        # Set once they are paired: the attributes that it writes, under the reference's names.
+        self.renamed: Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]] = lambda _: {}
+        self.written_attributes: Collection[str] = ()
         self._uses_autograd = False  # in its forward pass, as a force field or a training step does
 
     @property
@@ -131,6 +136,7 @@ class Candidate:
                 undo.enter_context(written.restored(is_watched=not is_shy))
                 for tensor in given.values():
                     recorder.ignore(tensor)
+                written_attributes = self.modules.watch_attributes(self.modules.attributes())
                 tapped = tappable(self.modules.by_name()) if record else {}
                 with (
                     nullcontext() if is_shy else written,
@@ -163,6 +169,16 @@ class Candidate:
             made = {state_name(n): lineages.made(t) for n, t in state.items()}
             root = recorder.root
             writes = {n: Tap([n], changed[n], root, root, lineage=m) for n, m in made.items() if m}
+            paired = {name for source in sources.values() for name in source.names}
+            loose = {
+                name: tensor
+                for name, tensor in after.items()
+                if name not in paired and type(tensor) is Tensor and tensor.layout == torch.strided
+            }
+            attributes = {
+                n: Tap([n], as_real(snapshot(t)), root, root, lineage=lineages.made(t) or Lineage())
+                for n, t in (loose | written_attributes() if record else {}).items()
+            }
             counters = {name: t.detach() for name, t in self.modules.counters().items()}
             has_drawn = generator_states() != generators
         results = {
@@ -192,6 +208,11 @@ class Candidate:
             trains_outside=bool(recorder.trained - set(map(id, self.state.values()))),
             read=frozenset(recorder.read),
             counters=counters,
+            attributes={
+                name: tap
+                for name, tap in attributes.items()
+                if name not in self.state or not is_same(self.state[name], tap.value)
+            },
         )
 
     def in_place_of(self, reference: Definition, state: Mapping[str, Tensor]) -> Definition:
@@ -203,6 +224,8 @@ class Candidate:
             state=state,
             select=lambda outputs: outputs.tensors,
             tables=[name for name in reference.tables if name in state],
+            copied=self.written_attributes,
+            renamed=self.renamed,
         )
 
     def _trains_unpaired(

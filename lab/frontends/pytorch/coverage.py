@@ -11,12 +11,13 @@ from lab.engine.budget.reference import in_float64
 from lab.engine.judge.subject import Remarks
 from lab.engine.tape.weights import are_equal, is_partly_equal
 from lab.files.pairing import pair_names
+from lab.frontends.pytorch.arguments import is_same
 from lab.frontends.pytorch.candidate import Candidate
 from lab.frontends.pytorch.devices import device_name
 from lab.frontends.pytorch.foreign import Foreign
 from lab.frontends.pytorch.lengths import unreached_lengths
 from lab.frontends.pytorch.resizing import notes_on_mask
-from lab.frontends.pytorch.trial import Trial, is_same
+from lab.frontends.pytorch.trial import Trial
 from lab.results import Cause, Entry, gradient_name, role_of, state_name
 from lab.results.ledger import waived
 
@@ -78,6 +79,8 @@ def _writes(trial: Trial, judged: Mapping[str, Tensor]) -> Iterator[Entry]:
     for name in trial.reference_writes:
         if state_name(name) not in judged:
             yield _open(state_name(name), "only the reference writes it")
+    for name in trial.unpaired_attributes:
+        yield _open(state_name(name), "only the reference writes it")
     for name in trial.inputs.plain:
         before, after = trial.inputs.tensors[name], trial.run.results.get(state_name(name))
         is_written = (
@@ -93,16 +96,22 @@ def _counters(trial: Trial) -> Iterator[Entry]:
     before, held = trial.modules.counters(), trial.candidate.modules.counters()
     namesakes = {name: own for own, name in pair_names(held, before, lone=False).pairs}
     for name, expected in trial.reference_counters.items():
-        if name not in namesakes or not is_same(before[name], held[namesakes[name]]):
-            if not is_same(before[name], expected):
+        is_advanced = not is_same(before[name], expected)
+        if (own := namesakes.get(name)) is None:
+            if is_advanced:
                 yield _exempt(state_name(name), "no_weight", "only the reference has that counter")
-        elif is_same(expected, actual := trial.run.counters.get(namesakes[name], before[name])):
-            if not is_same(before[name], expected):
-                yield Entry(name=state_name(name))
+            continue
+        actual = trial.run.counters.get(own, held[own])
+        if not is_advanced and is_same(held[own], actual):
+            continue
+        if is_same(expected, actual):
+            yield Entry(name=state_name(name))
         elif _give_the_same_outputs(trial, name, actual, expected):
             yield _exempt(state_name(name), "no_weight", "the reference does not read that counter")
-        else:
+        elif is_same(before[name], held[own]):
             yield _open(state_name(name), "the two sides leave other values in it")
+        else:
+            yield _open(state_name(name), "the two sides start from other values in it")
 
 
 def _gradients(trial: Trial, judged: Mapping[str, Tensor]) -> Iterator[Entry]:

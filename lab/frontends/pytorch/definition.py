@@ -31,6 +31,7 @@ class Aftermath(NamedTuple):
     tensors: Mapping[str, Tensor]  # the inputs, weights and buffers
     outputs: Collection[Tensor]
     shared: Mapping[str, bool]  # the weights that were not copied, and whether each was written
+    attributes: Mapping[str, Tensor]  # the plain ones that it wrote
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,9 @@ class Definition:
     on_return: Callable[[Aftermath], None] = lambda _: None
     draws: Draws = field(default_factory=dict)  # the candidate's, to take over
     host: OnCpu = field(default_factory=OnCpu)  # holds the CPU's copy of each tensor from a device
+    copied: Collection[str] = ()  # the plain attributes that a run may write in place
+    # Gives the attributes that it wrote under the names by which they are `wanted`.
+    renamed: Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]] = dict
 
     def __call__(self, dtype: torch.dtype) -> dict[str, Tensor]:
         def copied(name: str, tensor: Tensor) -> Tensor:
@@ -112,12 +116,16 @@ class Definition:
         with without_function_modes():
             written = WrittenWeights(shared.values())
 
+        attributes = dict[str, Tensor]()
+
         # Backward too needs the swapped state, since a checkpoint runs the module again there.
         def forward_and_backward() -> dict[str, Tensor]:
             args, kwargs = self.inputs.arguments(given)
+            written_attributes = self._copy_attributes(dtype)
             with forward(), self.host, written if shared else nullcontext():
                 outputs = dict(self.select(Outputs.of(self.function(*args, **kwargs))))
             given.update(self.inputs.held((args, kwargs)))
+            attributes.update(written_attributes())
             usable = {
                 n: g
                 for n, g in self.upstream.items()
@@ -133,9 +141,19 @@ class Definition:
         ):
             results, after = self.modules.run_with(state, forward_and_backward)
         is_written = {name: weight in written for name, weight in shared.items()}
-        self.on_return(Aftermath(given | after, results.values(), is_written))
-        changed = {state_name(name): t for name, t in (given | after).items()}
+        self.on_return(Aftermath(given | after, results.values(), is_written, attributes))
+        changed = {
+            state_name(n): t for n, t in {**given, **after, **self.renamed(attributes)}.items()
+        }
         return results | {name: as_real(t) for name, t in changed.items() if name in self.wanted}
+
+    def _copy_attributes(self, dtype: torch.dtype) -> Callable[[], dict[str, Tensor]]:
+        """Give this run its own copies, and return a function that gives what it writes."""
+        with without_function_modes():
+            held = self.modules.attributes() if self.copied else {}
+            copies = {n: leaf_copy(t.detach(), dtype) for n, t in held.items() if n in self.copied}
+        self.modules.set_attributes(copies)
+        return self.modules.watch_attributes(copies)
 
 
 def _size(dtype: torch.dtype) -> int:

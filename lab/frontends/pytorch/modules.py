@@ -1,22 +1,33 @@
 """The modules behind a callable: finding them, swapping their state, and leaving no trace."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
 from functools import cached_property
+from itertools import islice
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from lab.arithmetic.internals import WRAPPED, unwrapped, without_function_modes
+from lab.arithmetic.internals import (
+    WRAPPED,
+    unwrapped,
+    version_of,
+    view_base,
+    without_function_modes,
+    without_modes,
+)
 from lab.engine.budget.tables import is_table
+from lab.engine.tape import trees
 from lab.errors import LabError
+from lab.frontends.pytorch.arguments import is_same
 from lab.frontends.pytorch.devices import on_cpu
 from lab.frontends.pytorch.offloading import bypass_hooks, frozen_if_offloaded, offloaded
 from lab.frontends.pytorch.references import referred
 
 T = TypeVar("T")
+_BUILT_IN = frozenset(vars(nn.Module()))
 
 
 class Modules(nn.Module):
@@ -37,6 +48,7 @@ class Modules(nn.Module):
             self._modules[name if len(found) > 1 else WRAPPED] = module
         self._ordinary: dict[int, Tensor] = {}
         self._offloaded: dict[str, Tensor] = {}
+        self._declared = frozenset(name for name, _ in self.named_buffers(remove_duplicate=False))
         if lazy := [name for name, tensor in self._tensors() if nn.parameter.is_lazy(tensor)]:
             raise LabError(f"{unwrapped(lazy[0])} has no values yet. Call its lazy module once.")
 
@@ -52,6 +64,61 @@ class Modules(nn.Module):
         """The parameters and buffers that are not floats, such as a cache's position."""
         tensors = self._tensors()
         return {unwrapped(n): t for n, t in tensors if not (t.is_floating_point() or t.is_meta)}
+
+    def attributes(self) -> dict[str, Tensor]:
+        """The tensors in plain attributes and their containers, and in buffers that were empty."""
+        with without_function_modes():
+            found = {
+                path: tensor
+                for _, _, name, value in self._holders()
+                for path, tensor in trees.contents(value, name)
+                if type(tensor) is Tensor and tensor.layout == torch.strided
+                if not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
+            }
+        if not found:
+            return found
+        buffers = (t for name, t in self.named_buffers() if name in self._declared)
+        registered = set(map(id, (*self.parameters(), *buffers)))  # an LSTM also lists its weights
+        return {name: tensor for name, tensor in found.items() if id(tensor) not in registered}
+
+    def set_attributes(self, tensors: Mapping[str, Tensor]) -> None:
+        """Put other tensors in some of the `attributes`, in copies of their containers."""
+        for holder, key, name, value in list(self._holders()) if tensors else ():
+            if any(path in tensors for path, _ in trees.contents(value, name)):
+                holder[key] = trees.rebuilt(value, tensors.get, name)
+
+    def watch_attributes(self, compared: Collection[str]) -> Callable[[], dict[str, Tensor]]:
+        """A function that gives those of the `attributes` that have been written since.
+
+        A write through `.data` or by a kernel shows only in those whose values are `compared`.
+        """
+        with without_modes():
+            before = {name: (t, version_of(t)) for name, t in self.attributes().items()}
+            values = {
+                name: t.detach().clone() for name, (t, _) in before.items() if name in compared
+            }
+
+        def is_written(name: str, tensor: Tensor) -> bool:
+            held, version = before.get(name, (None, 0))
+            if held is not tensor or version != version_of(tensor):
+                return True
+            return name in values and not is_same(values[name], tensor)
+
+        def written() -> dict[str, Tensor]:
+            with without_modes():
+                return {n: t for n, t in self.attributes().items() if is_written(n, t)}
+
+        return written
+
+    def _holders(self) -> Iterator[tuple[dict[str, Any], str, str, Any]]:
+        """Each attribute that could hold tensors: its dict, its key there, its name and value."""
+        for path, module in islice(self.named_modules(), 1, None):
+            late = (key for key in module._buffers if f"{path}.{key}" not in self._declared)
+            plain = (key for key in vars(module) if key not in _BUILT_IN)
+            for holder, keys in (vars(module), plain), (module._buffers, late):
+                for key in keys:
+                    if isinstance(holder[key], Tensor | list | tuple | dict):
+                        yield holder, key, f"{unwrapped(path) or 'self'}.{key}", holder[key]
 
     def floats(self) -> set[Tensor]:
         """The same tensors as they are held, which may be without values."""
@@ -129,6 +196,8 @@ class Modules(nn.Module):
             for owner in self.modules()
             for name, buffer in owner.named_buffers(recurse=False)
         ]
+        with without_modes():
+            loose = [(t, t.detach().clone(), t.is_leaf) for t in self.attributes().values()]
         gradients = [(parameter, parameter.grad) for parameter in self.parameters()]
         try:
             for parameter, _ in gradients:
@@ -138,6 +207,13 @@ class Modules(nn.Module):
             for owner, name, buffer, before in buffers:
                 buffer.data = before
                 setattr(owner, name, buffer)
+            with without_modes():
+                for tensor, before, was_leaf in loose:
+                    if not is_same(before, tensor):
+                        is_alike = tensor.shape == before.shape
+                        tensor.data = tensor.data.copy_(before) if is_alike else before
+                    if was_leaf and not tensor.is_leaf and view_base(tensor) is None:
+                        tensor.detach_()
             for parameter, gradient in gradients:
                 parameter.grad = gradient
 

@@ -120,10 +120,12 @@ class Resizing:
             return {}
 
         def note(after: Aftermath) -> None:
-            shapes.update({state_name(name): t.shape for name, t in after.tensors.items()})
+            left = {**after.tensors, **after.attributes}
+            shapes.update({state_name(name): tensor.shape for name, tensor in left.items()})
 
         modules, given = Modules(self._reference, self._inputs.others), self._inputs.holding(inputs)
         run = Definition(self._reference, modules, given, modules.state(), select, on_return=note)
+        run = replace(run, copied=modules.attributes().keys())
         in_float64(run.without_copies, self._seed)
         return shapes
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -19,14 +19,15 @@ from lab.engine.layers.alignment import TapeRegion
 from lab.engine.tape.masks import Mask
 from lab.engine.thresholds import THRESHOLDS as T
 from lab.errors import LabError
-from lab.frontends.pytorch.arguments import Inputs
+from lab.frontends.pytorch.arguments import Inputs, is_same
+from lab.frontends.pytorch.attributes import twice
 from lab.frontends.pytorch.devices import on_cpu
 from lab.frontends.pytorch.examination import examine_trial
 from lab.frontends.pytorch.sums import reducing_switch, sums_in_fp32
-from lab.frontends.pytorch.trial import Trial, is_same
+from lab.frontends.pytorch.trial import Trial
 from lab.progress import Progress
 from lab.requests import Arithmetic
-from lab.results import Cause, Verdict, gradient_name, role_of
+from lab.results import Cause, Entry, Verdict, gradient_name, role_of, state_name
 from lab.results.ledger import Waivers
 
 
@@ -44,7 +45,7 @@ def examine_thoroughly(new_trial: NewTrial, progress: Progress) -> Examination:
             "and no layer. Give one value for each position of the inputs."
         )
     found, afterwards = examine_trial(trial, progress), progress.part(1, 1)
-    found = with_sums_tested(trial, found)
+    found = _with_next_call_tested(trial, with_sums_tested(trial, found), new_trial)
     if found.verdict is not Verdict.MISMATCH:
         return found
     if misread := _misread_weights(trial, found):
@@ -92,6 +93,44 @@ def with_sums_tested(trial: Trial, found: Examination) -> Examination:
         fix=f"Set torch.backends.cuda.matmul.{switch.name} to False.",
     )
     return found.with_remarks(causes=[cause, *found.remarks.causes])
+
+
+def _with_next_call_tested(trial: Trial, found: Examination, new_trial: NewTrial) -> Examination:
+    """A candidate may keep other things than the reference, if they serve its next call as well."""
+    if not trial.run.attributes or found.verdict is Verdict.ROUNDING:
+        return found
+    unlike = [name for name, each in trial.counterparts.items() if each.layout is None]
+    names = [n for n in (*unlike, *trial.unpaired_attributes) if state_name(n) not in trial.waivers]
+    try:
+        if not (read := [name for name in names if trial.attributes.is_read(name)]):
+            return found
+        sides = twice(trial.candidate.function), twice(trial.definition.function)
+        options: dict[str, Any] = {"mask": trial.mask, "unpaired": trial.attributes.written}
+        second = Trial(
+            *sides,
+            trial.inputs,
+            trial.declared,
+            trial.seed,
+            gradients=False,
+            waivers=trial.waivers,
+            **options,
+        )
+        again = examine_trial(second, explain=False)
+    except (LabError, IndexError, RuntimeError):  # a side takes no second call on these inputs
+        return found
+    if again.layers.faults or again.whole.verdict is not Verdict.ROUNDING:
+        return found
+    if set(read) & set(unlike):
+        found = examine_trial(new_trial(unpaired=read))
+    reason = "the candidate keeps other state, with which a second call agrees"
+    exempt = {
+        key: Entry(name=key, status="exempt", reason=reason, allowance="other_state")
+        for key in map(state_name, read)
+    }
+    entries = [exempt.get(entry.name, entry) for entry in found.remarks.entries]
+    is_open = any(entry.status == "open" for entry in entries)
+    further = [each for each in found.remarks.further if is_open or each.name != "missing_write"]
+    return found.with_remarks(entries=entries, further=further)
 
 
 def with_padding_tested(

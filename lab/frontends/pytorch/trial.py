@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -16,13 +17,14 @@ from lab.engine.budget.tables import is_table
 from lab.engine.tape.masks import Mask
 from lab.engine.tape.weights import Source, pair_state
 from lab.formats import Format, format_of
-from lab.frontends.pytorch.arguments import Inputs
+from lab.frontends.pytorch.arguments import Inputs, is_same
+from lab.frontends.pytorch.attributes import AttributeState, Counterpart
 from lab.frontends.pytorch.candidate import Candidate
 from lab.frontends.pytorch.definition import Aftermath, Definition
 from lab.frontends.pytorch.devices import on_cpu, require_usable
 from lab.frontends.pytorch.dtypes import InferredArithmetic
 from lab.frontends.pytorch.frameworks import require_sound_interpreter
-from lab.frontends.pytorch.gradients import RandomUpstream, as_real
+from lab.frontends.pytorch.gradients import RandomUpstream
 from lab.frontends.pytorch.memory import check_model
 from lab.frontends.pytorch.modules import Modules
 from lab.frontends.pytorch.outputs import Outputs, pair_outputs
@@ -36,7 +38,7 @@ class Trial:
     """Runs the candidate once, as its user would, and pairs its results with the reference's.
 
     `state` is the reference's weights and buffers, and `sources` says where the candidate holds
-    each. Those that are `unpaired` are not looked for.
+    each. Those that are `unpaired`, and attributes of those names, are not looked for.
     """
 
     def __init__(
@@ -97,6 +99,40 @@ class Trial:
             self._note_writes,
             self.run.draws,
         )
+        self.counterparts: dict[str, Counterpart] = {}  # of the reference's plain attributes
+        self._sets_attributes = False
+        if self.run.attributes or self.modules.attributes():
+            self._pair_attributes(unpaired)
+
+    @cached_property
+    def attributes(self) -> AttributeState:
+        """It costs a run of the reference, so it is asked for only where a side has any."""
+        return AttributeState(self.definition, self.seed)
+
+    @property
+    def unpaired_attributes(self) -> list[str]:
+        """The reference's state in attributes that has no counterpart, once it has run."""
+        names = self.attributes.names if self._sets_attributes else []
+        return [name for name in names if name not in self.counterparts]
+
+    def _pair_attributes(self, unpaired: Collection[str]) -> None:
+        """From here on, each that both sides write is a result like a buffer's update."""
+        try:
+            state, taps = self.attributes, self.run.attributes
+        except Exception:  # the reference is blamed when it runs to be judged
+            return
+        held = {name: tap.value for name, tap in taps.items()}
+        found = state.counterparts(held, self.mask)
+        self.counterparts = pairs = {n: each for n, each in found.items() if n not in unpaired}
+        for name, counterpart in pairs.items():
+            key, value = state_name(name), counterpart(held)
+            self.run.results[key] = value
+            self.run.write_taps[key] = replace(taps[counterpart.name], names=[key], value=value)
+        self.definition = replace(self.definition, copied=state.names)
+        self.candidate.written_attributes = {each.name for each in pairs.values()}
+        self.candidate.renamed = lambda left: {
+            n: c(left) for n, c in pairs.items() if c.name in left
+        }
 
     @property
     def swapped(self) -> dict[str, Source]:
@@ -120,6 +156,9 @@ class Trial:
     def owners(self) -> dict[str, str]:
         """The candidate's submodule for each weight's gradient and update."""
         layers = {name: s.names[0].rpartition(".")[0] for name, s in self.sources.items()}
+        for name, counterpart in self.counterparts.items():
+            holder = counterpart.name.partition("[")[0].rpartition(".")[0]
+            layers[name] = "" if holder == "self" else holder
         return {
             f(name): layer for name, layer in layers.items() for f in (gradient_name, state_name)
         }
@@ -237,6 +276,7 @@ class Trial:
     def _note_writes(self, after: Aftermath) -> None:
         if self._writes is not None:
             return
+        self._sets_attributes = bool(after.attributes)
         before, counters = {**self.inputs.tensors, **self.definition.state}, self.modules.counters()
 
         def is_written(name: str, tensor: Tensor) -> bool:
@@ -252,15 +292,6 @@ class Trial:
                 if name not in counters
                 if is_written(name, tensor) and not any(each is tensor for each in after.outputs)
             ]
-
-
-def is_same(before: Tensor, after: Tensor) -> bool:
-    """Whether a tensor still has its values, in the dtype that it has afterwards."""
-    before, after = (as_real(on_cpu(tensor).detach()) for tensor in (before, after))
-    before = before.to(after.dtype)
-    if after.itemsize == 1 and after.is_floating_point():  # torch cannot compare float8
-        before, after = before.float(), after.float()
-    return before.shape == after.shape and torch.allclose(before, after, 0, 0, equal_nan=True)
 
 
 def _with_own_storage(declared: Arithmetic, computed: torch.dtype) -> Arithmetic:

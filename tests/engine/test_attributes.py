@@ -1,0 +1,92 @@
+"""What a module keeps in plain attributes is judged like a buffer, and put back."""
+
+import pytest
+import torch
+from torch import nn
+
+import lab
+from tests.engine.inputs import randn, statuses
+
+
+class Caching(nn.Module):
+    def __init__(self, keep):
+        super().__init__()
+        torch.manual_seed(0)
+        self.key, self.value = nn.Linear(16, 16), nn.Linear(16, 16)
+        self.keep, self.slots = keep, torch.zeros(2, 4, 16)
+
+    def forward(self, x):
+        k, v = self.key(x), self.value(x)
+        self.keep(self, k, v)
+        return k * v
+
+
+def sets(**makers):
+    return lambda self, k, v: vars(self).update({n: make(k, v) for n, make in makers.items()})
+
+
+def fills(scale):
+    return lambda self, k, v: self.slots[1].copy_(scale * k)
+
+
+KEYS = sets(cache=lambda k, v: k)
+BOTH = sets(keys=lambda k, v: k, values=lambda k, v: v)
+
+
+@pytest.mark.parametrize(
+    ("candidate", "reference", "verdict"),
+    [
+        (KEYS, KEYS, "rounding"),
+        (sets(), KEYS, "inconclusive"),
+        (sets(cache=lambda k, v: v), KEYS, "mismatch"),
+        (sets(kept=lambda k, v: 1.01 * k), KEYS, "mismatch"),
+        (sets(kept=lambda k, v: v), KEYS, "inconclusive"),
+        (sets(kept=lambda k, v: {"keys": k.T}, more=lambda k, v: v), KEYS, "rounding"),
+        (sets(pair=lambda k, v: torch.stack([k, v])), BOTH, "rounding"),
+        (sets(keys=lambda k, v: v, values=lambda k, v: k), BOTH, "mismatch"),
+        (KEYS, sets(), "rounding"),
+        (sets(), sets(table=lambda k, v: torch.arange(len(k)).cos()), "rounding"),
+        (fills(1), fills(1), "rounding"),
+        (fills(2), fills(1), "mismatch"),
+        (sets(), lambda self, k, v: self.slots.data.add_(k.data), "inconclusive"),
+    ],
+)
+def test_a_write_to_an_attribute_is_in_the_ledger(candidate, reference, verdict):
+    sides = Caching(candidate), Caching(reference)
+    result = lab.check(*sides, randn(4, 16))
+    assert result.verdict == verdict, result
+    for side in sides:
+        assert not hasattr(side, "cache")
+        assert side.slots.is_leaf
+        assert not side.slots.any()
+
+
+def test_a_cache_that_an_earlier_call_filled_must_still_be_written():
+    x, sides = randn(4, 16), (Caching(KEYS), Caching(KEYS))
+    for side in sides:
+        side(x)
+    sides[0].keep = sets()
+    assert statuses(lab.check(*sides, x), "open") == {"new(self.cache)"}
+
+
+class Smoothing(nn.Module):
+    """It adds half of its last input, and keeps that input at a scale of its own."""
+
+    def __init__(self, name, stored, read):
+        super().__init__()
+        self.name, self.stored, self.read = name, stored, read
+
+    def forward(self, x):
+        y = x.sin() + self.read * getattr(self, self.name, 0)
+        setattr(self, self.name, self.stored * x)
+        return y
+
+
+def other_state(bug, name="halved"):
+    candidate = Smoothing(name, 0.4 if bug else 0.5, 1)
+    return lab.check(candidate, Smoothing("last", 1, 0.5), randn(4, 16))
+
+
+@pytest.mark.parametrize(("bug", "verdict"), [(False, "rounding"), (True, "mismatch")])
+def test_other_values_under_the_same_name_pass_only_if_the_next_call_agrees(bug, verdict):
+    assert other_state(bug, "last").verdict == verdict
