@@ -87,7 +87,7 @@ def _ignores(alignment: Alignment, witness: Any, unpinned: frozenset[Any], pins:
     pinned, free = region.values(), alignment.region(witness, unpinned | pins).values()
     if pinned is None or free is None or not free[0].shape == free[1].shape == pinned[1].shape:
         return False
-    slope, uncertainty = _regression(free[0], pinned[1], free[1], region.roundoff)
+    slope, uncertainty = regression(free[0], pinned[1], free[1], region.roundoff)
     return abs(slope) + T.significant * uncertainty < 0.5
 
 
@@ -105,7 +105,7 @@ def _cancels(alignment: Alignment, witness: Any, unpinned: frozenset[Any], pin: 
     return relative_error(*free) <= max(T.cancelled * effect, T.tight * region.roundoff)
 
 
-def _regression(
+def regression(
     actual: Tensor, pinned: Tensor, free: Tensor, roundoff: float
 ) -> tuple[float, float]:
     """The slope of `actual - free` on `pinned - free`, and its standard error."""

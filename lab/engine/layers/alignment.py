@@ -30,7 +30,7 @@ from lab.requests import Arithmetic, get_arithmetic
 from lab.results import Cause, Verdict
 
 _NEARBY = 16
-_PASSING = ("add", "view", "_unsafe_view")
+PASSING = ("add", "view", "_unsafe_view")
 
 
 @dataclass(frozen=True)
@@ -178,7 +178,7 @@ class TapeRegion(Region):
                 n for n in self.piece.nodes if not n.is_view and n.results[0] not in tape.tables
             ]
             if self.role == "gradient":
-                return common_layer([node.scope for node in working if node.name not in _PASSING])
+                return common_layer([node.scope for node in working if node.name not in PASSING])
             return common_layer([n.scope for n in working if n.results[0] in tape.activations])
         if self.site.layer is None and self.role == "gradient":
             return self._layer_of(
@@ -355,7 +355,7 @@ class TapeRegion(Region):
         reached = {source.value}
         for node in self.piece.nodes:
             if reached.intersection(node.reads):
-                if node.name not in _PASSING:
+                if node.name not in PASSING:
                     return False
                 reached.update(node.results)
         return True

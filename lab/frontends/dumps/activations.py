@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,9 +13,10 @@ from torch import Tensor
 from lab.engine.budget.tables import is_table
 from lab.engine.judge.driver import Examination
 from lab.engine.judge.subject import Remarks
-from lab.engine.layers.alignment import Setting
+from lab.engine.layers.alignment import Setting, TapeRegion
 from lab.engine.layers.end_to_end import EndToEnd
 from lab.engine.layers.layering import Layering, Observed
+from lab.engine.layers.partial_sums import Steps, rounded_at
 from lab.engine.layers.position_tables import PositionTable, position_tables
 from lab.engine.tape.lineage import Lineage
 from lab.engine.tape.masks import Mask
@@ -28,6 +30,7 @@ from lab.formats import round_to
 from lab.frontends.dumps import stock
 from lab.frontends.dumps.coverage import OUTPUT_NAME, entries_of
 from lab.frontends.dumps.files import Dumps, read_dumps
+from lab.frontends.dumps.split_sums import SplitSum, split_sums
 from lab.frontends.pytorch.arguments import Inputs, coarsest
 from lab.frontends.pytorch.definition import Definition
 from lab.frontends.pytorch.explanations import Explainer
@@ -77,6 +80,7 @@ def examine_dumps(
     mask = Resizing(mask, reference, inputs, seed).mask
     found = _traced(reference, weights or {}, inputs, taps, seed, mask, progress)
     check_tape(found.tape)
+    sums = Steps()  # filled once a mismatch shows products that were added up from parts
     setting = Setting(
         found,
         arithmetic,
@@ -85,6 +89,7 @@ def examine_dumps(
         Explainer(found).of_region,
         _stored_tables(arithmetic),
         arithmetic_in=None if declared else lambda made: get_arithmetic(_coarsest([made.dtypes])),
+        partial_sums=sums,
     )
     layering = align(setting, Observed(taps, {}, is_dump=True), progress.part(0.1, 0.5))
     outputs = _outputs_by_shape(layering) | _outputs_by_name(found, taps)
@@ -114,7 +119,22 @@ def examine_dumps(
         return found.positions_of(values[name])(tensor)
 
     whole = EndToEnd(layering, ends, values, finish, waivers, tables)
-    return whole.examined(remarks, progress.part(0.5, 1), explain=True)
+    examination = whole.examined(remarks, progress.part(0.5, 1), explain=True)
+    if not (splits := _split_sums(examination)):
+        return examination
+    sums |= {split.value: partial(rounded_at, split.size) for split in splits}
+    counts = " or ".join(map(str, sorted({split.parts for split in splits})))
+    caveats.append(f"products that show the rounding of {counts} parts were judged as such sums")
+    return whole.examined(replace(remarks, caveats=caveats), progress.part(1, 1), explain=True)
+
+
+def _split_sums(found: Examination) -> list[SplitSum]:
+    """They are sought along the whole model only if the first fault has one."""
+    first = found.first_fault.region if found.first_fault else None
+    if not isinstance(first, TapeRegion) or not any(split_sums(first)):
+        return []
+    regions = (finding.region for finding in found.layers.findings)
+    return [split for r in regions if isinstance(r, TapeRegion) for split in split_sums(r)]
 
 
 def _tap(name: str, tensor: Tensor) -> Tap:
