@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 from weakref import ref
@@ -250,47 +250,6 @@ def has_fast_path(module: nn.Module) -> bool:
     ):
         return False
     return not (torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters()))
-
-
-def with_calls_joined(taps: list[Tap], batches: Collection[int]) -> list[Tap]:
-    """Also each submodule's calls joined, as micro-batches or cached decoding cut them up.
-
-    They are joined along the first axis if that gives one of the `batches`, else along the tokens.
-    """
-
-    def layer(tap: Tap) -> Hashable:
-        """Outside any submodule, a layer is known by its weight."""
-        weight = tap.weight() if tap.weight and not tap.frame.layer else None
-        return tap.name if weight is None else (id(weight), tap.is_result)
-
-    calls: dict[Hashable, list[Tap]] = {}
-    for tap in taps:
-        if tap.value.ndim > 1 and tap.value.is_floating_point():
-            calls.setdefault(layer(tap), []).append(tap)
-    joined = []
-    for tap in taps:
-        parts = calls.get(layer(tap), [])
-        if len(parts) > 1 and tap is parts[0] and (whole := _joined(parts, batches)):
-            joined.append(whole)
-        joined.append(tap)
-    return joined
-
-
-def _joined(parts: list[Tap], batches: Collection[int]) -> Tap | None:
-    def fits(axis: int) -> bool:
-        return len({part.value.select(axis, 0).shape for part in parts}) == 1
-
-    axis = 0 if sum(len(part.value) for part in parts) in batches and fits(0) else -2
-    if not fits(axis):
-        return None
-    gradients = [part.gradient for part in parts if part.gradient is not None]
-    return replace(
-        parts[0],
-        value=torch.cat([part.value for part in parts], axis),
-        gradient=torch.cat(gradients, axis) if len(gradients) == len(parts) else None,
-        parts=tuple(parts),
-        lineage=Lineage.joined([part.lineage for part in parts]),
-    )
 
 
 def numbered(taps: Sequence[Tap]) -> dict[str, Tap]:

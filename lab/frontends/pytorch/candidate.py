@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lab.arithmetic.internals import is_compiled
+from lab.arithmetic.internals import is_compiled, without_modes
 from lab.engine.budget.promotion import generator_states, repeatable
 from lab.engine.tape import trees
 from lab.engine.tape.lineage import Lineage, Lineages
-from lab.engine.tape.taps import Recorder, Tap, has_fast_path, snapshot, tappable, with_calls_joined
+from lab.engine.tape.pieces import Cut, cuts_among, with_calls_joined
+from lab.engine.tape.taps import Recorder, Tap, has_fast_path, snapshot, tappable
 from lab.engine.tape.weights import Source
 from lab.errors import LabError
 from lab.files import limits
@@ -61,6 +62,7 @@ class Run:
     trains_outside: bool = False  # it read a trainable parameter of no module that it names
     read: frozenset[int] = frozenset()  # the ids of the parameters that it was seen to read
     counters: Mapping[str, Tensor] = field(default_factory=dict)  # as it left them
+    cuts: Sequence[Cut] = ()  # by which it ran its batch in pieces
     # What it wrote in plain attributes, and in buffers that the reference lacks.
     attributes: Mapping[str, Tap] = field(default_factory=dict)
 
@@ -190,10 +192,13 @@ class Candidate:
         )
         leaves_torch = recorder.leaves_torch or is_foreign
         is_altered = is_custom or recorder.has_hooks or recorder.detaches or leaves_torch
+        with without_modes():
+            ends = [*outputs.tensors.values(), *self.inputs.tensors.values()]
+            cuts = cuts_among(recorder.taps, ends, self.inputs.batches)
         return Run(
             outputs,
             results,
-            with_calls_joined(recorder.taps, self.inputs.batches),
+            with_calls_joined(recorder.taps, self.inputs.batches, cuts),
             {name: tap for name, tap in taps.items() if tap},
             writes,
             tuple(recorder.losses),
@@ -208,6 +213,7 @@ class Candidate:
             trains_outside=bool(recorder.trained - set(map(id, self.state.values()))),
             read=frozenset(recorder.read),
             counters=counters,
+            cuts=cuts,
             attributes={
                 name: tap
                 for name, tap in attributes.items()

@@ -21,7 +21,8 @@ from lab.engine.budget.residual import Residual, difference
 from lab.engine.causes.exact import ExactRun
 from lab.engine.judge.measures import error_in_roundoffs, relative_error
 from lab.engine.tape import trees
-from lab.engine.tape.taps import Recorder, Tap, numbered, snapshot, tappable, with_calls_joined
+from lab.engine.tape.pieces import with_calls_joined
+from lab.engine.tape.taps import Recorder, Tap, numbered, snapshot, tappable
 from lab.engine.tape.weights import are_equal
 from lab.engine.thresholds import THRESHOLDS as T
 from lab.frontends.pytorch.definition import Definition
@@ -130,7 +131,7 @@ def unrounded_taps(trial: Trial) -> dict[Tap, Tensor]:
         return {}
     if watcher.reads_rounded:
         return {}
-    wide = numbered(with_calls_joined(recorder.taps, trial.inputs.batches))
+    wide = numbered(with_calls_joined(recorder.taps, trial.inputs.batches, run.cuts))
     found = {tap: wide[name].value for name, tap in numbered(run.taps).items() if name in wide}
     found |= {tap: keep(outputs[name]) for name, tap in run.output_taps.items() if name in outputs}
     return {tap: tensor for tap, tensor in found.items() if tensor.shape == tap.value.shape}
