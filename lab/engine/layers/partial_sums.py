@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from functools import partial
 
@@ -39,8 +40,18 @@ def accumulated_gradient(value: int, gradient: Tensor, calls: int) -> Steps:
     """The noise of a weight's gradient that was added up over calls, as on micro-batches."""
     if calls < 2:
         return {}
+    return {value: partial(rounded_at, accumulation_size(gradient, calls) * (gradient.abs() > 0))}
+
+
+def accumulation_size(gradient: Tensor, count: int, parts: float = 0.0) -> Tensor:
+    """A number that rounds as `count` additions to a gradient do together.
+
+    `parts` is the mean energy of what was added, which exceeds the gradient's where they cancel.
+    """
     squares = gradient.nan_to_num(0, 0, 0).square()
-    return {value: partial(rounded_at, (calls / 2 * pooled(squares) * (squares > 0)).sqrt())}
+    cancelled = max(parts - float(squares.mean()), 0.0) if math.isfinite(parts) else 0.0
+    # Each addition rounds a running sum, which has half the final energy on average.
+    return (count / 2 * (pooled(squares) + cancelled * (squares > 0))).sqrt()
 
 
 def rounded_at(size: Tensor, tensor: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
 """The ledger entries of dumps that match nothing, and of outputs that no dump stands for."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import PurePosixPath
 
 from lab.engine.layers.layering import Layering
@@ -18,8 +19,7 @@ def entries_of(layering: Layering) -> Iterator[Entry]:
     tape, matches, results = layering.tape, layering.found.matches, layering.trace.results
     judged = {n: v for n, v in results.items() if n in layering.seen.results or v in matches}
     shown = {value for node in tape.between((), judged.values()) for value in node.results}
-    unshown = tape.between(shown, results.values())
-    unshown_sizes = {tape.shapes[value].numel() for node in unshown for value in node.results}
+    precedes_an_output = _preceding(layering, judged, shown)
     # Each rank or run may have a folder of its own, and one's outputs say nothing of another's.
     by_file_name = {PurePosixPath(tap.name).name: tap.name for tap in layering.matched}
     for tap in layering.unmatched:
@@ -31,10 +31,10 @@ def entries_of(layering: Layering) -> Iterator[Entry]:
             reason = "it is not of the size of the reference's tensor of that name"
         elif copy := by_file_name.get(PurePosixPath(tap.name).name):
             reason = f"it is like no tensor of the reference, though {copy} is"
-        elif not judged or tap.value.numel() in unshown_sizes or _is_result(layering, tap, judged):
-            reason = "it is like no tensor of the reference, and no output follows"
-        else:
+        elif precedes_an_output(tap):
             continue
+        else:
+            reason = "it is like no tensor of the reference, and no output follows"
         yield Entry(name=tap.name, status="open", reason=reason)
     sizes = {layering.tape.shapes[value].numel() for value in results.values()}
     for value, match in matches.items():
@@ -47,18 +47,28 @@ def entries_of(layering: Layering) -> Iterator[Entry]:
         yield _unreached(layering, name, is_inner=results[name] in shown)
 
 
-def _is_result(layering: Layering, tap: Tap, outputs: Mapping[str, int]) -> bool:
-    """Whether a dump is as wide as an output, and no layer is or it comes after the outputs."""
-    shapes, order = layering.tape.shapes, list(layering.seen.taps)
-    width = tap.value.shape[-1:]
-    if all(shapes[value][-1:] != width for value in outputs.values()):
-        return False
-    layers = {value for value in layering.trace.layers.values() if shapes[value][-1:] == width}
-    matches = layering.found.matches
+def _preceding(
+    layering: Layering, outputs: Mapping[str, int], shown: Collection[int]
+) -> Callable[[Tap], bool]:
+    """A test of whether every place that a dump could have lies before the judged `outputs`.
+
+    It could be any tensor of its size that they do not show, or one of them if it is as wide.
+    """
+    tape, matches, order = layering.tape, layering.found.matches, list(layering.seen.taps)
+    unshown = tape.between(shown, layering.trace.results.values())
+    sizes = {tape.shapes[value].numel() for node in unshown for value in node.results}
     dumped = [matches[value].tap for value in outputs.values() if value in matches]
-    dumped += layering.seen.outputs.values()
-    is_last = all(order.index(each) < order.index(tap) for each in dumped)
-    return is_last or len(layers - set(outputs.values())) < 2
+    end = max(map(order.index, (*dumped, *layering.seen.outputs.values())), default=-1)
+    widths = {tape.shapes[value][-1:] for value in outputs.values()}
+    inner = set(layering.trace.layers.values()) - set(outputs.values())
+    layers = Counter(tape.shapes[value][-1:] for value in inner)
+
+    def precedes(tap: Tap) -> bool:
+        width = tap.value.shape[-1:]
+        is_inner = width not in widths or (order.index(tap) <= end and layers[width] > 1)
+        return bool(outputs) and is_inner and tap.value.numel() not in sizes
+
+    return precedes
 
 
 def _unreached(layering: Layering, output: str, *, is_inner: bool) -> Entry:

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lab.engine.budget.pooling import pooled
 from lab.engine.budget.promotion import repeatable
 from lab.engine.budget.tables import is_table
 from lab.engine.judge.driver import Examination
@@ -21,7 +20,7 @@ from lab.engine.judge.subject import Remarks
 from lab.engine.layers.alignment import Setting
 from lab.engine.layers.end_to_end import EndToEnd
 from lab.engine.layers.layering import Layering, Observed
-from lab.engine.layers.partial_sums import rounded_at
+from lab.engine.layers.partial_sums import accumulation_size, rounded_at
 from lab.engine.tape.masks import Mask
 from lab.engine.tape.tape import Piece
 from lab.engine.tape.taps import Frame, Tap
@@ -269,13 +268,10 @@ def _sizes_of_partial_sums(
         count = step.size * (1 if is_wider else step.micro_batches)
         if count == 1:
             continue
-        squares = targets[name].double().nan_to_num(0, 0, 0).square()
         own = assembly.parameters[name]
         added = weight**2 * sum(rank.manifest.added.get(own, 0.0) for rank in step.ranks)
-        cancelled = max(added - float(squares.mean()), 0.0) if math.isfinite(added) else 0.0
-        # Each of the additions rounds a running sum, which has half the final energy on average.
-        energy = count / 2 * (pooled(squares) + cancelled * (squares > 0))
-        yield layering.trace.results[gradient_name(name)], energy.sqrt()
+        size = accumulation_size(targets[name].double(), count, added)
+        yield layering.trace.results[gradient_name(name)], size
 
 
 def _size_of_parts(split: Split) -> Tensor:

@@ -24,6 +24,7 @@ from lab.engine.tape.trace import Trace, trace
 from lab.engine.tape.weights import are_equal
 from lab.files.layout import listed
 from lab.frontends.pytorch.modules import Modules
+from lab.frontends.pytorch.references import names_in
 from lab.frontends.pytorch.trial import Trial
 from lab.results import role_of
 
@@ -219,10 +220,13 @@ def _retraced(trial: Trial, region: TapeRegion, layer: nn.Module, changes: dict[
 
 
 def _plain_attributes(module: nn.Module) -> dict[str, Any]:
+    """A text that the layer's own code never mentions is a label, such as where it came from."""
+    kinds = (kind for kind in type(module).__mro__ if "forward" in vars(kind))
+    mentioned = {name for kind in kinds for name in names_in(kind)}
     return {
         name: value
         for name, value in vars(module).items()
         if not name.startswith("_")
-        and name != "name_or_path"
+        and (name in mentioned or not isinstance(value, str))
         and all(isinstance(part, int | float | str | None) for part in pytree.tree_leaves(value))
     }

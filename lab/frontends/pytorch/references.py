@@ -86,6 +86,12 @@ def variables_of(function: FunctionType) -> dict[str, Any]:
     return found | {name: scope[name] for name in sorted(named)}
 
 
+def names_in(kind: type) -> set[str]:
+    """The attributes and globals that a class's own methods name."""
+    methods = (inspect.unwrap(each) for each in vars(kind).values() if inspect.isfunction(each))
+    return {name for each in methods if inspect.isfunction(each) for name in _names(each.__code__)}
+
+
 def _variables(function: FunctionType, seen: set[FunctionType]) -> dict[str, Any]:
     """Those that a function names, or that its helpers in the same file do."""
     found, scope = variables_of(function), function.__globals__
