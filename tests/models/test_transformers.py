@@ -140,3 +140,26 @@ def test_a_check_reports_progress_and_an_interrupt_leaves_the_model_as_it_was(st
     assert shares[-1] > 0
     assert model.lm_head.weight is weight
     assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
+
+
+def long_rope(long_factor):
+    from transformers import Phi3Config, Phi3ForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": long_factor}
+    config = Phi3Config(
+        **sizes,
+        num_attention_heads=2,
+        pad_token_id=0,
+        eos_token_id=1,
+        original_max_position_embeddings=8,
+        rope_parameters=rope | {"rope_theta": 1e4, "factor": 4.0},
+    )
+    return Phi3ForCausalLM(config).eval()
+
+
+def test_a_longrope_that_keeps_its_short_factors_is_a_wrong_rotary_scaling():
+    sides, ids = (long_rope([1.0] * 4), long_rope([1.1, 2, 5, 20])), torch.arange(2, 26)[None]
+    result = lab.check(*sides, ids, gradients=False)
+    assert (result.culprit, result.causes[0].name) == ("model.rotary_emb", "rotary_scaling")

@@ -25,6 +25,7 @@ from lab.engine.tape.weights import are_equal
 from lab.files.layout import listed
 from lab.frontends.pytorch.modules import Modules
 from lab.frontends.pytorch.references import names_in
+from lab.frontends.pytorch.rotary_tables import other_frequencies
 from lab.frontends.pytorch.trial import Trial
 from lab.results import role_of
 
@@ -55,6 +56,7 @@ class Explainer:
         own = self._own_weights(region.layer, region.site.columns) if region.layer else {}
         site = self._site(region.piece, own, region.nearby(), region.as_held())
         yield from suspects(site, region.run)
+        yield from other_frequencies(region)
         if self.trial:
             yield from _weights_out_of_place(self.trial, region)
             parts = (region.layer or "").split(".")
@@ -79,16 +81,20 @@ class Explainer:
 
 
 def telling_fault(layers: Layers) -> Finding | None:
-    """The first fault, or if that is in indices, an explained fault in what their scores lead to.
+    """The first fault, or if that is in indices or state, an explained fault in what they lead to.
 
-    Indices are judged by their scores, so no hypothesis can be tested on them.
+    Indices are judged by their scores, so no hypothesis can be tested on them. State, such as
+    rotary frequencies, is best explained by what it is used for.
     """
     first = next(iter(layers.faults), None)
-    if first is None or not isinstance(first.region, TapeRegion) or not first.region.site.choice:
+    if first is None or not isinstance(first.region, TapeRegion):
+        return first
+    if not (first.region.site.choice or first.region.role == "state"):
         return first
     scores = first.region.piece.tape.producers.get(first.region.site.value)
     for finding in layers.findings:
-        if isinstance(region := finding.region, TapeRegion) and not region.site.choice:
+        region = finding.region
+        if isinstance(region, TapeRegion) and not region.site.choice and finding is not first:
             is_explained = finding.is_fault and any(cause.fit for cause in finding.causes)
             if is_explained and scores in region.piece.nodes:
                 return finding
@@ -96,7 +102,7 @@ def telling_fault(layers: Layers) -> Finding | None:
 
 
 def with_further_causes(found: Examination, token_shape: Sequence[int]) -> Examination:
-    """Adds the first wrong token, and what the culprit's values show if its indices fail first."""
+    """Adds the first wrong token, and the causes of a fault that tells more than the first."""
     findings = tuple(map(_with_channel_order, found.layers.findings))
     found = replace(found, layers=replace(found.layers, findings=findings))
     fault, remarks = telling_fault(found.layers), found.remarks
