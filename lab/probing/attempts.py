@@ -23,7 +23,10 @@ from lab.probing.space import Case, Context, Space
 from lab.probing.thresholds import LIMITS
 from lab.progress import SILENT, Progress
 from lab.requests import Arithmetic
-from lab.results import Verdict, role_of
+from lab.results import Verdict, role_of, state_name
+from lab.results.ledger import Waivers
+
+_OTHER_CALLS = (Context.AFTER, Context.BEFORE, Context.AFTER_EXAMPLE)
 
 
 class Status(StrEnum):
@@ -93,8 +96,13 @@ class Bench:
         # Compiled code would be compiled again for it, and allocates in its own way.
         is_poisoned = poisoned and not self.first.candidate.is_compiled
         self.space.witness.admit(inputs, self.space.describe(case) if case else "")
+        # Another call rightly leaves other values in the attributes that each call writes.
+        is_called_again = case is not None and case.context in _OTHER_CALLS
+        kept = list(self.first.counterparts) if is_called_again else []
+        waivers = Waivers(tuple(map(state_name, kept)))
+        given = *sides, inputs, self.arithmetic, self.seed
         with FilledMemory(poisoned=True) if is_poisoned else nullcontext():
-            trial = Trial(*sides, inputs, self.arithmetic, self.seed, gradients=trains, mask=mask)
+            trial = Trial(*given, gradients=trains, mask=mask, waivers=waivers, unpaired=kept)
         results = trial.run.results
         results.update({name: t.clone() for name, t in results.items()})  # it may reuse a buffer
         return trial

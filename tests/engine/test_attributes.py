@@ -6,6 +6,7 @@ from torch import nn
 
 import lab
 from tests.engine.inputs import randn, statuses
+from tests.kernels.test_probe import only
 
 
 class Caching(nn.Module):
@@ -44,6 +45,7 @@ BOTH = sets(keys=lambda k, v: k, values=lambda k, v: v)
         (sets(kept=lambda k, v: {"keys": k.T}, more=lambda k, v: v), KEYS, "rounding"),
         (sets(pair=lambda k, v: torch.stack([k, v])), BOTH, "rounding"),
         (sets(keys=lambda k, v: v, values=lambda k, v: k), BOTH, "mismatch"),
+        (sets(cache=lambda k, v: k.half()), KEYS, "rounding"),
         (KEYS, sets(), "rounding"),
         (sets(), sets(table=lambda k, v: torch.arange(len(k)).cos()), "rounding"),
         (fills(1), fills(1), "rounding"),
@@ -90,3 +92,7 @@ def other_state(bug, name="halved"):
 @pytest.mark.parametrize(("bug", "verdict"), [(False, "rounding"), (True, "mismatch")])
 def test_other_values_under_the_same_name_pass_only_if_the_next_call_agrees(bug, verdict):
     assert other_state(bug, "last").verdict == verdict
+
+
+def test_a_probe_lets_another_call_replace_the_cache():
+    assert lab.probe(Caching(KEYS), Caching(KEYS), randn(4, 16), **only("calls"))

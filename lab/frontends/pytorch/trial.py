@@ -127,7 +127,8 @@ class Trial:
         for name, counterpart in pairs.items():
             key, value = state_name(name), counterpart(held)
             self.run.results[key] = value
-            self.run.write_taps[key] = replace(taps[counterpart.name], names=[key], value=value)
+            if key not in self.stored_in:  # else its dtype says how it was rounded
+                self.run.write_taps[key] = replace(taps[counterpart.name], names=[key], value=value)
         self.definition = replace(self.definition, copied=state.names)
         self.candidate.written_attributes = {each.name for each in pairs.values()}
         self.candidate.renamed = lambda left: {
