@@ -113,7 +113,7 @@ class Modules(nn.Module):
     def _holders(self) -> Iterator[tuple[dict[str, Any], str, str, Any]]:
         """Each attribute that could hold tensors: its dict, its key there, its name and value."""
         for path, module in islice(self.named_modules(), 1, None):
-            late = (key for key in module._buffers if f"{path}.{key}" not in self._declared)
+            late = (k for k, _ in module._buffers.items() if f"{path}.{k}" not in self._declared)
             plain = (key for key in vars(module) if key not in _BUILT_IN)
             for holder, keys in (vars(module), plain), (module._buffers, late):
                 for key in keys:
