@@ -112,7 +112,9 @@ def check(
         function = on_tensors(reference, arguments, is_reference=True)
         setting = function, arguments, declared, seed, _mask(mask), waivers
         with exclusively(), progress_bar(progress) as report:
-            return check_quantised(candidate, stored, *setting, names, report, is_run=runs_mlx)
+            return check_quantised(
+                candidate, stored, *setting, names, report, is_run=runs_mlx, given=arithmetic
+            )
     if is_step:
         terms = Terms(reference, arguments, declared, seed, _mask(mask), waivers)
         title = f"{name_of(candidate)} against {name_of(reference)}"

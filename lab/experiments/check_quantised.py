@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from lab.arithmetic.precision import Precision
 from lab.engine.judge.exhibits import layer_exhibits
 from lab.engine.tape.masks import Mask
 from lab.errors import LabError
@@ -55,19 +56,30 @@ def check_quantised(
     progress: Progress,
     *,
     is_run: bool = False,
+    given: Any = None,
 ) -> Result:
     """Audit the weights, and judge the forward pass on them.
 
     `names` are those of the two sides. `is_run` says that dumps are the lab's own, of a whole run.
+    `given` is the user's own `arithmetic`, where "int4" leaves that of the products open.
     """
     title, label = " against ".join(names), names[0]
-    model = StoredModel(weights, reference, inputs, declared, waivers, progress.part(0, 0.2))
+    is_format_only = isinstance(given, str) and "+" not in given and isinstance(declared, Precision)
+    model = StoredModel(
+        weights,
+        reference,
+        inputs,
+        declared,
+        waivers,
+        progress.part(0, 0.2),
+        is_format_only=is_format_only,
+    )
     audit, runs_llama_cpp = model.audit, candidate is weights and not callable(candidate)
     progress(0.2, "Running the candidate")
     try:
         caveats, source = [FORWARD_ONLY] if is_run else [], candidate
         if runs_llama_cpp:
-            caveats, source = [nodes.HOW_IT_RAN], nodes.dumped_nodes(candidate, inputs)
+            caveats, source = [nodes.HOW_IT_RAN], nodes.dumped_nodes(candidate, inputs, audit)
         elif callable(candidate):
             caveats, source = [FORWARD_ONLY], recorded(candidate, inputs)
         dumps, contents = read_dumps(source)
@@ -86,7 +98,7 @@ def check_quantised(
         notes=[*found.remarks.notes, *contents.notes],
     )
     outcome = model.outcome(found.outcome(label, "supplied"))
-    outcome = nodes.with_keys_named(outcome, audit.candidate)
+    outcome = nodes.with_keys_named(outcome, audit)
     of_layers = tuple(layer_exhibits(found.layers, label, inputs.token_shape))
     of_weights = tuple(exhibits_of(model.audit))
     exhibits = of_weights + of_layers if audit.wrong else of_layers + of_weights

@@ -486,3 +486,23 @@ def test_without_llama_cpp_it_says_what_needs_none(llama, tmp_path, monkeypatch)
     monkeypatch.setenv("LAB_LLAMA_CPP", str(tmp_path))
     with pytest.raises(lab.LabError, match="check_weights"):
         lab.check(g.write_gguf(tmp_path / "model.gguf", llama[0]), *llama)
+
+
+def test_a_format_of_weights_alone_leaves_the_arithmetic_to_the_candidate():
+    torch.manual_seed(0)
+    source = nn.Sequential(nn.Linear(128, 64), nn.GELU()).bfloat16()
+    port, x = copy.deepcopy(source), torch.randn(8, 128).bfloat16()
+    weight = port[0].weight.data
+    scale = weight.float().abs().amax(1, keepdim=True) / 7
+    weight.copy_((weight / scale).round() * scale)
+    assert found(lab.check(port, source, x, "int4")) == RIGHT
+    assert lab.check(port, source, x, "fp32+int4").verdict == "mismatch"
+    port[1] = nn.SiLU()
+    assert found(lab.check(port, source, x, "int4"))[:2] == ("mismatch", "1")
+
+
+@pytest.mark.skipif(not g.llama_program("llama-quantize"), reason="llama.cpp is not installed")
+def test_a_token_beyond_the_vocabulary_is_named(tmp_path):
+    model = g.tiny_llama(1)
+    with pytest.raises(lab.LabError, match="0 to 319, and the prompt has 320"):
+        lab.check(g.write_gguf(tmp_path / "m.gguf", model), model, torch.tensor([[3, 320]]))

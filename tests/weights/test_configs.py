@@ -1,6 +1,7 @@
 """A folder passes only if its config makes a loader read the weights as they were judged."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -107,6 +108,48 @@ def test_awq(save):
     assert found(save(with_floats, skipping), SOURCE) == RIGHT
     for pair in ((tensors, skipping), (with_floats, AWQ)):
         assert found(save(*pair), SOURCE) == wrong("modules_to_not_convert")
+
+
+def test_only_what_every_loader_would_trip_on_is_a_mismatch(save):
+    tensors, expert = stored(ROUNDED, q.as_awq), "model.layers.0.mlp.experts.0.up_proj.weight"
+    floats = {expert: q.source(1, seed=1)["model.layers.0.mlp.up_proj.weight"]}
+    assert found(save(tensors | floats, AWQ), SOURCE | floats)[0] == "inconclusive"
+    assert found(save(tensors, AWQ | {"version": "newer"}), SOURCE)[0] == "inconclusive"
+    # transformers skips a layer by the start or the end of its name, and not by the middle.
+    assert found(save(tensors, AWQ | {"modules_to_not_convert": ["mlp"]}), SOURCE) == RIGHT
+    by_end = AWQ | {"modules_to_not_convert": ["up_proj"]}
+    assert found(save(tensors, by_end), SOURCE) == wrong("modules_to_not_convert")
+
+
+def test_bitsandbytes_leaves_experts_as_floats_but_no_linear_layer(save):
+    def int8(_, weight):
+        tops = np.abs(weight).max(1)
+        return {"weight": np.rint(127 * weight / tops[:, None]).astype(np.int8), "SCB": tops}
+
+    tensors, expert = q.checkpoint(SOURCE, int8), "model.layers.0.mlp.experts.0.up_proj.weight"
+    floats = {expert: q.source(1, seed=1)["model.layers.0.mlp.up_proj.weight"]}
+    config = {"quant_method": "bitsandbytes", "load_in_8bit": True}
+    assert found(save(tensors | floats, config), SOURCE | floats) == RIGHT
+    del tensors[UP.replace("weight", "SCB")]
+    assert found(save(tensors | {UP: SOURCE[UP]}, config), SOURCE) == wrong("llm_int8_skip_modules")
+
+
+def test_a_models_settings_are_held_against_its_sources_in_either_spelling(save):
+    rope = {"rope_type": "linear", "factor": 2.0}
+    newer = {"rope_parameters": rope | {"rope_theta": 1e4}, "sliding_window": None}
+    source = SimpleNamespace(state_dict=lambda: SOURCE, config=newer)
+    older = {"rope_theta": 10000, "rope_scaling": {"type": "linear", "factor": 2}}
+    older |= {"sliding_window": 64, "use_sliding_window": False}
+    result = lab.check_weights(save(SOURCE, None, **older), source)
+    assert result
+    assert "others were not compared" in result.summary()
+    for change, key in (
+        ({"rope_theta": 5e5}, "rope_theta"),
+        ({"rope_scaling": None}, "rope_type"),
+        ({"use_sliding_window": True}, "sliding_window"),
+    ):
+        folder = save(SOURCE, None, **older | change)
+        assert found(folder, source)[:2] == ("mismatch", f"config.{key}")
 
 
 def test_fp8(save):

@@ -18,8 +18,8 @@ from lab.files.reading import READERS, reading
 from lab.frontends.llama_cpp.program import run_nodes
 from lab.frontends.pytorch.arguments import Inputs
 from lab.frontends.weights.audit import Audit
-from lab.frontends.weights.metadata import ROTARY_FACTORS, fix_of, keys_of
-from lab.frontends.weights.sources import Checkpoint
+from lab.frontends.weights.configs import fix_of
+from lab.frontends.weights.metadata import ROTARY_FACTORS, keys_of
 from lab.results import Cause, Outcome
 
 HOW_IT_RAN = "llama.cpp ran on the CPU, with an fp32 cache and without flash attention"
@@ -47,10 +47,11 @@ def _gguf_files(model: str | PathLike[str]) -> list[Path]:
     return sorted(path.glob("[!.]*.gguf")) if suffixes <= {".gguf", ".json", ".txt"} else []
 
 
-def dumped_nodes(model: str | PathLike[str], inputs: Inputs) -> dict[str, Tensor]:
+def dumped_nodes(model: str | PathLike[str], inputs: Inputs, audit: Audit) -> dict[str, Tensor]:
     """By llama.cpp's names. The second node of a name is `name#2`."""
-    dumps, uses = {}, Counter[str]()
-    for op, name, values in run_nodes(_gguf_files(model)[0], _prompt(inputs)):
+    dumps, uses, prompt = {}, Counter[str](), _prompt(inputs)
+    _check_vocabulary(prompt, audit)
+    for op, name, values in run_nodes(_gguf_files(model)[0], prompt):
         is_copy = op == "GET_ROWS" and name.startswith("node_")
         if op not in _VIEWS and not is_copy and not _INSIDE_ATTENTION.fullmatch(name):
             name = "result_rms" if name == "norm" else name  # it would pair with `model.norm`
@@ -79,19 +80,25 @@ def in_reference_order(dumps: Mapping[str, Tensor], audit: Audit) -> dict[str, T
     return {name: reordered(name, tensor) for name, tensor in dumps.items()}
 
 
-def with_keys_named(outcome: Outcome, file: Checkpoint) -> Outcome:
+def with_keys_named(outcome: Outcome, audit: Audit) -> Outcome:
     """A cause that is a setting of the file says which."""
-    metadata = file.metadata
+    file, metadata = audit.candidate, audit.candidate.metadata
     architecture = metadata.get("general.architecture")
 
     def named(cause: Cause) -> Cause:
-        if architecture and cause.name == "rotary_scaling":
+        if not architecture or cause in audit.wrong_settings.values():
+            return cause
+        for wrong in audit.wrong_settings.values():
+            if wrong.name == cause.name:
+                text = f"{cause.text}, and {wrong.text}"
+                return cause.model_copy(update={"text": text, "fix": wrong.fix})
+        if cause.name == "rotary_scaling":
             if ROTARY_FACTORS in file.tensors:
                 return cause
             text = f"{cause.text}, and the file lacks {ROTARY_FACTORS}"
             fix = f"Write Llama 3's factors as that tensor, or set {architecture}.rope.scaling.*."
             return cause.model_copy(update={"text": text, "fix": fix})
-        if not architecture or not (keys := keys_of(cause, architecture)):
+        if not (keys := keys_of(cause, architecture)):
             return cause
         key = next((key for key in keys if key in metadata), keys[0])
         held = f"has {key} = {metadata[key]:.6g}" if key in metadata else f"lacks {key}"
@@ -99,6 +106,16 @@ def with_keys_named(outcome: Outcome, file: Checkpoint) -> Outcome:
         return cause.model_copy(update={"text": text, "fix": fix_of(key)})
 
     return outcome.model_copy(update={"causes": tuple(map(named, outcome.causes))})
+
+
+def _check_vocabulary(prompt: list[int], audit: Audit) -> None:
+    if table := audit.candidate.tensors.get("token_embd.weight"):
+        size = audit.vocabularies[0] or table.shape[0]
+        if beyond := [token for token in prompt if not 0 <= token < size]:
+            raise LabError(
+                f"inputs: {audit.candidate.label} has the token ids 0 to {size - 1}, and the "
+                f"prompt has {beyond[0]}. Use the model's own tokenizer."
+            )
 
 
 def _prompt(inputs: Inputs) -> list[int]:

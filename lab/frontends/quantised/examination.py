@@ -43,6 +43,7 @@ from lab.frontends.weights.outcome import (
     reported_entries,
     rounded_reference_clause,
 )
+from lab.frontends.weights.undecoded import is_undecoded
 from lab.progress import Progress
 from lab.requests import Arithmetic, get_arithmetic
 from lab.results import Cause, Entry, Outcome, Verdict
@@ -70,10 +71,14 @@ class StoredModel:
         declared: Arithmetic | None,
         waivers: Waivers,
         progress: Progress,
+        *,
+        is_format_only: bool = False,
     ) -> None:
         self.reference, self.inputs, self.waivers = reference, inputs, waivers
         self.declared = declared
-        if isinstance(declared, Precision):  # the weights' format is the audit's concern alone
+        if is_format_only:  # the dumps then tell the arithmetic
+            self.declared = None
+        elif isinstance(declared, Precision):  # the weights' format is the audit's concern alone
             self.declared = declared.replace(weights={}) if declared.overrides else declared.default
         modules = Modules(reference, inputs.others)
         saved = set(map(unwrapped, modules.state_dict()))  # no checkpoint holds the other buffers
@@ -206,15 +211,16 @@ class StoredModel:
         self.audit = self.audit.with_scales_tested(do_cancel=do_cancel)
 
     def _refuse_raw_codes(self) -> None:
-        """Integers that the audit could not decode leave nothing to judge their layers on."""
+        """Codes that the audit could not decode leave nothing to judge their layers on."""
         tensors = self.audit.candidate.tensors
         weights = [w for w in self.audit.weights.values() if w.entry.status != "waived"]
         held = [finding.piece.candidate for weight in weights for finding in weight.findings]
         if not all(weight.is_whole or weight.reference.is_vector for weight in weights):
             held += [tensor for tensor in tensors.values() if tensor not in held]
-        if raw := [t.name for t in held if t.grid is EXACT and not t.is_vector]:
+        raw = [t.name for t in held if t.grid is EXACT and not t.is_vector]
+        if raw := raw or [weight.name for weight in weights if is_undecoded(weight.entry)]:
             raise LabError(
-                f"The lab cannot decode the integers of {listed(raw, 2)}. Store int8 or fp8 as "
+                f"The lab cannot decode the codes of {listed(raw, 2)}. Store int8 or fp8 as "
                 "weight and weight_scale, or record the model and give its dequantised weights: "
                 'lab.check(lab.record(model, inputs), reference, inputs, "int4", weights=floats).'
             )

@@ -10,16 +10,18 @@ import numpy as np
 from lab.files.layout import Array
 from lab.frontends.weights import names
 from lab.frontends.weights.causes import explain
+from lab.frontends.weights.configs import compare_model_configs
 from lab.frontends.weights.conventions import grouped
 from lab.frontends.weights.declared import as_declared, unused_format
 from lab.frontends.weights.findings import Finding
-from lab.frontends.weights.loaders import compare_configs
-from lab.frontends.weights.metadata import compare_settings
+from lab.frontends.weights.loaders import as_configured, compare_configs
+from lab.frontends.weights.metadata import compare_metadata
 from lab.frontends.weights.places import Places, find_places
 from lab.frontends.weights.rescaling import with_moved_scales
 from lab.frontends.weights.rounded_source import with_rounded_source
 from lab.frontends.weights.sources import Checkpoint, open_checkpoint
 from lab.frontends.weights.stored import Stored, chunks
+from lab.frontends.weights.undecoded import Undecoded
 from lab.frontends.weights.vocabulary import Vocabulary
 from lab.frontends.weights.wiring import Wiring
 from lab.progress import SILENT, Progress
@@ -102,6 +104,7 @@ class Audit:
     weights: dict[str, Weight]
     extras: tuple[Entry, ...]
     wrong_settings: dict[str, Cause]  # by their keys in the metadata or the config
+    compared_settings: int  # how many were held against the source's
     vocabularies: tuple[int, int]  # the candidate's and the reference's, or zeros if they are equal
 
     @property
@@ -160,24 +163,27 @@ def audit_weights(
     held, source = open_checkpoint(candidate, "candidate"), open_checkpoint(reference, "reference")
     vocabulary = Vocabulary.of(held, source)
     contradictions = list(compare_configs(held, waivers))
-    held, source = vocabulary.candidate, vocabulary.reference
+    held, source = as_configured(vocabulary.candidate), vocabulary.reference
     progress(0.02, "Pairing the weights by their values")
     places = find_places(source, held)
     wiring = Wiring(source.config or held.config, source.tensors)
     findings = _tallied(places, arithmetic, progress.part(0.1, 0.9))
+    findings = [_as_one_plus_weight(finding, wiring) for finding in findings]
     findings = with_moved_scales(with_rounded_source(findings), wiring)
     progress(0.9, "Looking for causes")
     by_weight = grouped(findings, lambda finding: finding.piece.reference)
     is_fitted = _is_fitted(findings)
+    undecoded = Undecoded(_spare(held, places))
     weights = {
-        name: _waived(_weight(tensor, tuple(by_weight[tensor]), places, is_fitted), waivers)
-        for name, tensor in source.tensors.items()
+        name: _waived(_weight(t, tuple(by_weight[t]), places, undecoded, is_fitted), waivers)
+        for name, t in source.tensors.items()
     }
     wrong = [w for w in weights.values() if w.verdict is Verdict.MISMATCH and w.cause is None]
     for weight in wrong[:EXPLAINED]:
         cause = explain(weight.worst, places.found, allows_fitting=is_fitted)
         weights[weight.name] = replace(weight, cause=cause)
-    settings = compare_settings(held, source)
+    settings = dict([*compare_metadata(held, source), *compare_model_configs(held, source)])
+    compared = sum(key not in waivers for key in settings)
     entries = {entry.name: entry for entry in (*vocabulary.entries, *_extras(held, source, places))}
     entries |= {key: Entry(name=key) for key in settings if key not in weights}
     for entry, contradiction in contradictions:
@@ -187,7 +193,7 @@ def audit_weights(
         entries["arithmetic"] = Entry(name="arithmetic", status="open", reason=reason)
     extras = waivers.applied(list(entries.values()))
     wrong_settings = {key: why for key, why in settings.items() if why and key not in waivers}
-    return Audit(held, source, weights, extras, wrong_settings, vocabulary.sizes)
+    return Audit(held, source, weights, extras, wrong_settings, compared, vocabulary.sizes)
 
 
 def _tallied(places: Places, arithmetic: Arithmetic | None, progress: Progress) -> list[Finding]:
@@ -203,6 +209,22 @@ def _tallied(places: Places, arithmetic: Arithmetic | None, progress: Progress) 
     return findings
 
 
+def _as_one_plus_weight(finding: Finding, wiring: Wiring) -> Finding:
+    """A norm that multiplies by 1 + weight may have been rounded as that sum."""
+    if finding.standing == "rounded" or not wiring.adds_one(finding.piece.reference.name):
+        return finding
+    again = replace(finding, is_rounded_as_sum=True)
+    return again if again.standing == "rounded" else finding
+
+
+def _spare(held: Checkpoint, places: Places) -> list[Stored]:
+    """The candidate's tensors that hold no weight of the reference's, and are no tables."""
+    used = {piece.candidate for pieces in places.pieces.values() for piece in pieces}
+    return [
+        t for t in held.tensors.values() if t not in used and not names.is_derived(t.name, t.shape)
+    ]
+
+
 def _is_fitted(findings: Sequence[Finding]) -> bool:
     """GPTQ and clipping touch most matrices. One that is alone in its excess is wrong."""
     on_grids = [each for each in findings if each.piece.candidate.grid.absolute]
@@ -212,20 +234,28 @@ def _is_fitted(findings: Sequence[Finding]) -> bool:
 
 
 def _weight(
-    tensor: Stored, findings: tuple[Finding, ...], places: Places, is_fitted: bool
+    tensor: Stored,
+    findings: tuple[Finding, ...],
+    places: Places,
+    undecoded: Undecoded,
+    is_fitted: bool,
 ) -> Weight:
     is_whole, namesake = places.covers(tensor), places.namesakes.get(tensor)
 
     def weight(verdict: Verdict, cause: Cause | None = None, **entry: Any) -> Weight:
         return Weight(tensor, findings, verdict, Entry(name=tensor.name, **entry), is_whole, cause)
 
+    has_other_shape = not is_whole and namesake is not None and namesake.grid.bits < 64
+    is_expected = not has_other_shape and not names.is_derived(tensor.name, tensor.shape)
+    if is_expected and (entry := undecoded.entry(tensor, findings, is_whole=is_whole)):
+        return Weight(tensor, (), Verdict.INCONCLUSIVE, entry, is_whole=False)
     fitted = [each for each in findings if each.standing == "fitted"]
     if any(each.standing == "wrong" for each in findings) or (fitted and not is_fitted):
         return weight(Verdict.MISMATCH, _misfolded(findings))
     if not findings and names.is_derived(tensor.name, tensor.shape):
         reason = "it is a table or a counter"
         return weight(Verdict.ROUNDING, status="exempt", reason=reason, allowance="no_weight")
-    if not is_whole and namesake and namesake.grid.bits < 64:
+    if namesake and has_other_shape:
         text = f"{namesake.name} has the shape {namesake.shape}, where {tensor.shape} is expected"
         return weight(Verdict.MISMATCH, Cause(name="shape", text=text))
     if not is_whole:

@@ -10,7 +10,8 @@ from lab.formats import BLOCK_FORMATS, Format, get_format
 from lab.formats.grouped import WeightSpec
 from lab.frontends.weights import grids
 from lab.frontends.weights.findings import Finding
-from lab.frontends.weights.stored import Stored
+from lab.frontends.weights.packed import fit_in
+from lab.frontends.weights.stored import Family, Stored
 from lab.requests import Arithmetic
 
 _GROUPS = (1024, 512, 256, 128, 64, 32, 16)
@@ -21,7 +22,8 @@ def as_declared(tensor: Stored, arithmetic: Arithmetic, name: str) -> Stored:
     """The tensor with the step that is declared for the reference's weight of this name."""
     stored, storage = tensor.grid.format, arithmetic.within([name]).storage_format
     if stored is None or tensor.array is None:
-        return tensor
+        spec = arithmetic.weight_spec(name)
+        return with_bits(tensor, int(spec.bits)) if spec and spec.is_integer else tensor
     if storage.mantissa_bits < stored.mantissa_bits:
         grid = grids.cast_to(storage, floor=stored.min_subnormal)
         tensor, stored = replace(tensor, grid=grid), storage
@@ -35,6 +37,17 @@ def as_declared(tensor: Stored, arithmetic: Arithmetic, name: str) -> Stored:
     if narrow is None or _is_another_format(tensor, spec, narrow):
         return tensor
     return replace(tensor, grid=replace(narrow, calibrated=True))
+
+
+def with_bits(tensor: Stored, bits: int) -> Stored:
+    """Narrow integer codes often lie one in each byte. They have the step of their own bits."""
+    packing, grid = tensor.packing, tensor.grid
+    is_in_bytes = packing and packing.family is Family.INT8 and 1 < bits < grid.bits
+    if not (packing and is_in_bytes and fit_in(packing.parts["weight"], bits)):
+        return tensor
+    narrow = grids.integers(bits, grid.block)
+    step = narrow.absolute - narrow.roundoff + grid.roundoff
+    return replace(tensor, grid=replace(grid, name=narrow.name, bits=bits, absolute=step))
 
 
 def unused_format(findings: Sequence[Finding], arithmetic: Arithmetic) -> str | None:

@@ -34,6 +34,7 @@ class Finding:
     piece: Piece
     scaling: Scaling = field(default_factory=Scaling)
     is_source_rounded: bool = False  # whether the reference was cast after the candidate was made
+    is_rounded_as_sum: bool = False  # whether 1 was added for the cast, and then taken away
 
     @cached_property
     def tally(self) -> Tally:
@@ -90,6 +91,8 @@ class Finding:
             steps = steps + 2 * (scaling.slack + scaling.loss) * np.abs(expected + scaling.shift)
         if piece.offset and (source := piece.reference.grid.format):
             steps = steps + source.spacing(expected)  # the 1 may be added before the cast
+        if self.is_rounded_as_sum and not piece.offset and (own := piece.candidate.grid.format):
+            steps = steps + own.spacing(expected + 1)
         if self.is_source_rounded and (source := piece.reference.grid.format):
             steps = steps + source.spacing(expected - piece.offset)
         return decoded._replace(steps=steps), expected

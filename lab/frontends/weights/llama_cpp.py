@@ -17,12 +17,39 @@ class Architecture(NamedTuple):
 
     interleaves: bool = False  # it rotates neighbouring pairs of Q and K, and not their halves
     norm_offset: float = 0.0  # its norms multiply by the weight alone, and Gemma's by 1 + weight
+    # The keys that only some architectures read, each with its value in a file that lacks it.
+    settings: Mapping[str, float | None] = {}
 
 
 ARCHITECTURES = {
-    **dict.fromkeys(("llama", "granite"), Architecture(interleaves=True)),
+    "llama": Architecture(interleaves=True),
+    "granite": Architecture(
+        interleaves=True,
+        settings={
+            "attention.scale": None,
+            "embedding_scale": 1,
+            "residual_scale": 1,
+            "logit_scale": None,
+        },
+    ),
     **dict.fromkeys(("qwen2", "qwen2moe", "qwen3", "qwen3moe", "phi3"), Architecture()),
-    **dict.fromkeys(("gemma", "gemma2", "gemma3"), Architecture(norm_offset=1.0)),
+    "gemma": Architecture(norm_offset=1.0),
+    "gemma2": Architecture(
+        norm_offset=1.0,
+        settings={
+            "attention.sliding_window": 4096,
+            "attn_logit_softcapping": 50,
+            "final_logit_softcapping": 30,
+        },
+    ),
+    "gemma3": Architecture(
+        norm_offset=1.0,
+        settings={
+            "attention.sliding_window": 0,
+            "rope.freq_base_swa": 10000,
+            "final_logit_softcapping": 0,
+        },
+    ),
 }
 _MOST_BLOCKS = 4096
 

@@ -7,14 +7,17 @@ disagree, the loader fails or gets other weights than those that were judged.
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lab.errors import first_line
-from lab.frontends.weights import names
-from lab.frontends.weights.packed import Config, gptq_format
+from lab.formats import get_format
+from lab.frontends.weights import grids, names
+from lab.frontends.weights.declared import with_bits
+from lab.frontends.weights.packed import Config, fit_in, gptq_format
 from lab.frontends.weights.sources import Checkpoint
 from lab.frontends.weights.stored import Family, Packing, Stored
 from lab.results import Cause, Entry
@@ -22,6 +25,7 @@ from lab.results.ledger import Waivers
 
 _FIX = "Save the config with which the weights were quantised."
 _MISSING = object()
+_EXPERTS = re.compile(r"(.*experts)\.(?:gate_)?(\w+_proj)")
 _BYTE_FORMATS = ("int-quantized", "float-quantized", "naive-quantized", "mxfp8-quantized")
 _COMPRESSED_FORMATS = {
     Family.PACKED: ("pack-quantized",),
@@ -30,6 +34,12 @@ _COMPRESSED_FORMATS = {
     Family.INT8: _BYTE_FORMATS,
     Family.FP8: _BYTE_FORMATS,
 }
+_KNOWN_FORMATS = ("dense", *(name for each in _COMPRESSED_FORMATS.values() for name in each))
+_UNREADABLE = (TypeError, AttributeError, ValueError, ArithmeticError, re.error)
+# The layers that every loader builds as linear ones, under the names that they are saved with.
+_PLAINLY_LINEAR = re.compile(
+    r"(.*\.(self_attn|mlp)\.)?(q|k|v|o|qkv|gate|up|down|gate_up)_proj|(.*\.)?lm_head"
+)
 
 
 class Claim(NamedTuple):
@@ -39,6 +49,11 @@ class Claim(NamedTuple):
     value: Any
     holds: bool | None  # None if the lab cannot tell
     fact: str  # what the layer has instead, or else why the lab cannot tell
+
+    def doubted(self, reason: str, *, is_certain: bool = False) -> "Claim":
+        """A contradiction that some loader may get past is left open."""
+        is_settled = self.holds is not False or is_certain
+        return self if is_settled else self._replace(holds=None, fact=reason)
 
 
 @dataclass(frozen=True)
@@ -92,7 +107,7 @@ def compare_configs(
     for label, config in configs.items():
         try:
             claims = [(t, claim) for t in tensors for claim in _claims(Layer(t, config, candidate))]
-        except (TypeError, AttributeError, ValueError, ArithmeticError, re.error) as error:
+        except _UNREADABLE as error:
             reason = f"it could not be read ({first_line(error)})"
             yield Entry(name=label, status="open", reason=reason), None
             continue
@@ -102,6 +117,46 @@ def compare_configs(
             if claim.key not in seen and not (claim.value is _MISSING and claim.holds):
                 seen.add(claim.key)
                 yield _judged(f"{label}.{claim.key}".rstrip("."), claim, tensor)
+
+
+def as_configured(candidate: Checkpoint) -> Checkpoint:
+    """With the formats that only compressed-tensors' config tells.
+
+    Those are of narrow codes in whole bytes, and of the experts that transformers decodes and
+    stacks as it loads them.
+    """
+    config, tensors = next(iter(candidate.quantisation.values()), {}), dict(candidate.tensors)
+    is_decoded = not candidate.is_saved and config.get("quantization_status") == "compressed"
+    for name, tensor in tensors.items() if "config_groups" in config else ():
+        with suppress(*_UNREADABLE):  # `compare_configs` reports a config that cannot be read
+            if tensor.packing and (weights := _weights(Layer(tensor, config, candidate))):
+                tensors[name] = with_bits(tensor, weights.get("num_bits", 8))
+            elif is_decoded and len(tensor.shape) == 3 and (stack := _EXPERTS.fullmatch(name)):
+                first = replace(tensor, name=f"{stack[1]}.0.{stack[2]}.weight")
+                tensors[name] = _as_decoded(tensor, _weights(Layer(first, config, candidate)))
+    return replace(candidate, tensors=tensors)
+
+
+def _weights(layer: Layer) -> Config:
+    """The settings by which compressed-tensors quantises its weight, if it does."""
+    scheme = _scheme(layer)
+    is_ignored = any(_is_named(layer, target) for target in layer.config.get("ignore") or ())
+    return (not is_ignored and isinstance(scheme, Mapping) and scheme.get("weights")) or {}
+
+
+def _as_decoded(tensor: Stored, weights: Config) -> Stored:
+    if not (weights and (dtype := tensor.grid.format)):
+        return tensor
+    bits, size = weights.get("num_bits", 8), max(weights.get("group_size") or 0, 0)
+    is_reordered = weights.get("actorder") in ("group", "dynamic")
+    rows, columns = weights.get("block_structure") or (1, 0 if is_reordered else size)
+    rows = tensor.shape[1] if weights.get("strategy") == "tensor" else rows
+    block = int(rows), int(columns) if columns < tensor.width else 0
+    if weights.get("type") == "float":
+        grid = grids.floats(get_format("e2m1" if bits == 4 else "e4m3"), block, dtype)
+    else:
+        grid = grids.integers(bits, block, dtype)
+    return replace(tensor, grid=replace(grid, calibrated=True))
 
 
 def _judged(key: str, claim: Claim, tensor: Stored) -> tuple[Entry, Cause | None]:
@@ -175,7 +230,12 @@ def _method(layer: Layer) -> str:
         return "compressed-tensors"
     if config.get("load_in_4bit") or config.get("load_in_8bit"):
         return "bitsandbytes"
-    return {Family.GPTQ: "gptq", Family.AWQ: "awq"}.get(packing.family, "") if packing else ""
+    methods = {Family.GPTQ: "gptq", Family.AWQ: "awq", Family.MLX: "mlx"}
+    return methods.get(packing.family, "") if packing else ""
+
+
+def _unknown(value: Any) -> str:
+    return f"the lab does not know how a loader reads {value!r:.40}"
 
 
 def _storage(tensor: Stored) -> str:
@@ -187,20 +247,27 @@ def _chosen(layer: Layer, key: str, is_chosen: bool) -> Claim:
     has_codes = layer.tensor.packing is not None
     wanted = "codes" if is_chosen else "floats"
     fact = f"{_storage(layer.tensor)}, where a loader will look for {wanted}"
-    return Claim(key, layer.config.get(key, _MISSING), is_chosen == has_codes, fact)
+    claim = Claim(key, layer.config.get(key, _MISSING), is_chosen == has_codes, fact)
+    reason = f"the lab cannot tell whether a loader will look for codes in {layer.name}"
+    return claim.doubted(reason, is_certain=bool(_PLAINLY_LINEAR.fullmatch(layer.name)))
 
 
 def _all_but_skipped(layer: Layer) -> Claims:
-    """Loaders match these lists in several ways. Floats need only be skipped in one of them."""
+    """Loaders match these lists in several ways. A layer need only suit one of them."""
     keys = "modules_to_not_convert", "ignored_layers", "llm_int8_skip_modules"
     is_bitsandbytes = layer.config.get("quant_method") == "bitsandbytes"
     key = next((key for key in keys if layer.config.get(key)), keys[2 * is_bitsandbytes])
     has_codes = layer.tensor.packing is not None
-    is_skipped = any(
-        layer.matches(rf"(.*\.)?(?:{part})(\.|$)")
-        or (not has_codes and any(part in name for name in layer.spellings))
-        for part in layer.config.get(key) or ()
-    )
+    if is_bitsandbytes and not has_codes and ".experts." in layer.name:
+        return  # transformers stacks them in one parameter, which bitsandbytes leaves alone
+
+    def skips(part: str) -> bool:
+        if has_codes:
+            return layer.matches(rf"(?:{part})(\.|$)|.*\.(?:{part})$")
+        is_inside = any(part in name for name in layer.spellings)
+        return is_inside or layer.matches(rf"(.*\.)?(?:{part})(\.|$)")
+
+    is_skipped = any(map(skips, layer.config.get(key) or ()))
     if _override(layer) is None:
         yield _chosen(layer, "dynamic", False)
     elif not layer.is_head and not layer.config.get("modules_to_convert"):
@@ -237,7 +304,10 @@ def _order(layer: Layer, key: str, value: Any, is_read: bool) -> Claim:
     tensor = layer.tensor
     groups = tensor.grid.groups_of(tensor.width)
     if is_read:
-        return Claim(key, value, tensor.grid.groups is not None or not groups.any(), "has no g_idx")
+        has_order = tensor.grid.groups is not None or not groups.any()
+        reason = f"{layer.name} has no g_idx, which only some loaders of GPTQ can do without"
+        claim = Claim(key, value, has_order, "has no g_idx")
+        return claim.doubted(reason, is_certain=key == "actorder")
     is_in_order = value is _MISSING or bool(np.all(np.diff(groups) >= 0))
     return Claim(key, value, is_in_order, "has its groups in another order, by g_idx")
 
@@ -273,7 +343,8 @@ def _gptq_layout(layer: Layer, packing: Packing) -> Claims:
     decoded_as = gptq_format(next(iter(layer.checkpoint.quantisation.values())))
     is_symmetric = (sym := layer.setting(config, "sym", True)) is not _MISSING and bool(sym)
     if format not in ("gptq", "gptq_v2"):
-        yield Claim("checkpoint_format", format, False, _storage(layer.tensor))
+        claim = Claim("checkpoint_format", format, False, _storage(layer.tensor))
+        yield claim.doubted(_unknown(format), is_certain=format in ("marlin", "bitblas"))
     elif is_symmetric and low == high and abs(low) == 1 and format == decoded_as:
         yield Claim("checkpoint_format", format, False, "has the other version's zero points")
     else:
@@ -289,8 +360,9 @@ def _gptq_layout(layer: Layer, packing: Packing) -> Claims:
 def _awq_layout(layer: Layer, packing: Packing) -> Claims:
     config = {**layer.config, **(_override(layer) or {})}
     version = config.get("version") or config.get("format") or "gemm"
-    is_gemm = str(getattr(version, "value", version)).lower() in ("gemm", "exllama", "ipex")
-    yield Claim("version", version, is_gemm, "is packed for gemm")
+    kernel = str(getattr(version, "value", version)).lower()
+    claim = Claim("version", version, kernel in ("gemm", "exllama", "ipex"), "is packed for gemm")
+    yield claim.doubted(_unknown(kernel), is_certain=kernel in ("gemv", "gemv_fast", "marlin"))
     bits = "w_bit" if "w_bit" in config else "bits"
     size = "q_group_size" if "q_group_size" in config else "group_size"
     yield _bits(layer, bits, layer.setting(config, bits, 4))
@@ -342,7 +414,8 @@ def _compressed_format(layer: Layer, packing: Packing, scheme: Config) -> Claims
     formats, whole = _COMPRESSED_FORMATS[packing.family], layer.config.get("format")
     format = scheme.get("format") or whole
     open_to_any = None, "mixed-precision"
-    yield Claim("format", format, format in (*formats, *open_to_any), _storage(layer.tensor))
+    claim = Claim("format", format, format in (*formats, *open_to_any), _storage(layer.tensor))
+    yield claim.doubted(_unknown(format), is_certain=format in _KNOWN_FORMATS)
     if whole not in (*formats, *open_to_any):
         reason = "it contradicts the codes and their group's format, and loaders may follow either"
         yield Claim("format", whole, None, reason)
@@ -373,23 +446,19 @@ def _compressed_layout(layer: Layer, packing: Packing) -> Claims:
     is_float = bool(tensor.grid.relative)
     is_same_kind = str(getattr(kind, "value", kind)).lower() == ("float" if is_float else "int")
     yield Claim("type", kind, is_same_kind, f"is {tensor.grid.name}")
-    if not (packing.family is Family.INT8 and bits < 8 and _fit_in(packing, bits)):
+    if not (packing.family is Family.INT8 and bits < 8 and fit_in(packing.parts["weight"], bits)):
         yield _bits(layer, "num_bits", bits)
     is_symmetric, zeros = weights.get("symmetric", True), packing.parts.get("weight_zero_point")
     yield _symmetry(packing, "symmetric", is_symmetric, bool(is_symmetric))
     if not is_symmetric and packing.family not in (Family.NVFP4, Family.MXFP4):
         yield Claim("symmetric", is_symmetric, zeros is not None, "has no weight_zero_point")
     dynamic = weights.get("dynamic", False)
-    yield Claim("dynamic", dynamic, not dynamic, "has stored scales")
+    reason = f"{layer.name} has stored scales, which a loader of dynamic weights may not read"
+    yield Claim("dynamic", dynamic, None if dynamic else True, reason)
     order = weights.get("actorder")
     yield _order(layer, "actorder", order, order in (True, "group", "dynamic"))
     if len(tensor.shape) == 2:
         yield from _strategy(layer, packing, weights)
-
-
-def _fit_in(packing: Packing, bits: int) -> bool:
-    codes, half = packing.parts["weight"], 2 ** (bits - 1)
-    return bool(-half <= codes.min() and codes.max() < half)
 
 
 def _strategy(layer: Layer, packing: Packing, weights: Config) -> Claims:
@@ -407,13 +476,14 @@ def _strategy(layer: Layer, packing: Packing, weights: Config) -> Claims:
         yield Claim("block_structure", block, _has_blocks(tensor, *sizes), fact)
     else:
         rows = {"tensor": tensor.shape[0], "channel": 1}.get(strategy, 0)
-        yield Claim("strategy", strategy, _has_blocks(tensor, rows, tensor.width), fact)
+        claim = Claim("strategy", strategy, _has_blocks(tensor, rows, tensor.width), fact)
+        yield claim.doubted(_unknown(strategy), is_certain=rows > 0)
         yield Claim("group_size", size, implied != "group", fact)
     zeros = packing.parts.get("weight_zero_point")
     is_packed = "weight_packed" in packing.parts and strategy in ("group", "channel")
     if is_packed and zeros is not None and not weights.get("symmetric", True):
-        fact = "has zero points that are not packed"
-        yield Claim("format", "pack-quantized", zeros.dtype == np.int32, fact)
+        reason = f"{layer.name} has zero points that are not packed, as only older loaders expect"
+        yield Claim("format", "pack-quantized", zeros.dtype == np.int32 or None, reason)
 
 
 def _fp8_layout(layer: Layer, packing: Packing) -> Claims:
@@ -422,7 +492,9 @@ def _fp8_layout(layer: Layer, packing: Packing) -> Claims:
     if len(tensor.shape) == 2:
         defaults = [tensor.shape, (128, 128)] if block is _MISSING else [block or tensor.shape]
         holds = any(_has_blocks(tensor, *sizes) for sizes in defaults)
-        yield Claim("weight_block_size", block, holds, _scales(layer.tensor))
+        claim = Claim("weight_block_size", block, holds, _scales(layer.tensor))
+        reason = "it gives no size, and loaders differ in the scales that they then take"
+        yield claim.doubted(reason, is_certain=block not in (_MISSING, None))
     if layer.config.get("activation_scheme") == "static":
         has_scale = not packing.parts.keys().isdisjoint(("input_scale", "activation_scale"))
         yield Claim("activation_scheme", "static", has_scale, "has no input_scale")
@@ -437,11 +509,15 @@ def _bitsandbytes_layout(layer: Layer, packing: Packing) -> Claims:
 
 def _model_optimizer_layout(layer: Layer, packing: Packing) -> Claims:
     algorithm, grid = layer.config.get("quant_algo", _MISSING), layer.tensor.grid
-    if stated := re.search(r"NVFP4|FP8", str(algorithm)):
-        holds = (stated[0] == "FP8") == (grid.bits == 8)
+    if stated := re.search(r"FP([48])", str(algorithm)):  # the weights' format comes first
+        holds = int(stated[1]) == grid.bits and bool(grid.relative)
         yield Claim("quant_algo", algorithm, holds, f"is {grid.name}")
     if grid.bits == 4:
         yield _groups(layer, "group_size", layer.config.get("group_size") or _MISSING)
+
+
+def _no_claims(*_: object) -> Claims:
+    return iter(())
 
 
 class Loader(NamedTuple):
@@ -461,6 +537,9 @@ _LOADERS = {
     ),
     "bitsandbytes": Loader((Family.BITSANDBYTES,), _all_but_skipped, _bitsandbytes_layout),
     "modelopt": Loader(
-        (Family.MODEL_OPTIMIZER, Family.FP8), lambda layer: iter(()), _model_optimizer_layout
+        (Family.MODEL_OPTIMIZER, Family.FP8, Family.INT8), _no_claims, _model_optimizer_layout
     ),
+    # The config of these two was already followed in decoding their codes.
+    "torchao": Loader((Family.TORCHAO,), _no_claims, _no_claims),
+    "mlx": Loader((Family.MLX,), _no_claims, _no_claims),
 }

@@ -1,12 +1,13 @@
 """A GGUF file's settings, held against its source's."""
 
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from lab.files.layout import Array, check_shape
+from lab.frontends.weights.configs import Settings, fix_of, flattened, is_same
 from lab.frontends.weights.llama_cpp import ARCHITECTURES
 from lab.frontends.weights.sources import Checkpoint
 from lab.results import Cause
@@ -17,41 +18,65 @@ _KEYS = {  # llama.cpp's key: transformers' name for it, and the cause if it is 
     "attention.layer_norm_rms_epsilon": ("rms_norm_eps", "epsilon"),
     "attention.layer_norm_epsilon": ("layer_norm_eps", "epsilon"),
     "rope.freq_base": ("rope_theta", "rotary_base"),
+    "rope.freq_base_swa": ("rope_local_base_freq", "rotary_base"),
     "rope.scaling.factor": ("factor", "rotary_scaling"),
+    "rope.scaling.type": ("rope_type", "rotary_scaling"),
+    "rope.scaling.original_context_length": ("original_max_position_embeddings", "rotary_scaling"),
+    "rope.dimension_count": ("rotary_size", "metadata"),
     "block_count": ("num_hidden_layers", "metadata"),
     "expert_used_count": ("num_experts_per_tok", "metadata"),
     "attn_logit_softcapping": ("attn_logit_softcapping", "metadata"),
     "final_logit_softcapping": ("final_logit_softcapping", "metadata"),
+    "attention.sliding_window": ("sliding_window", "metadata"),
+    "attention.scale": ("attention_multiplier", "metadata"),
+    "embedding_scale": ("embedding_multiplier", "metadata"),
+    "residual_scale": ("residual_multiplier", "metadata"),
+    "logit_scale": ("logits_scaling", "metadata"),
 }
+_OWN_KEYS = {key for each in ARCHITECTURES.values() for key in each.settings}
 _ROTARY_BASE = 10000.0  # llama.cpp's, for a file that gives none
 ROTARY_FACTORS = "rope_freqs.weight"  # llama.cpp divides each frequency by its own
 _LONG_AND_SHORT = {f"rope_factors_{each}.weight": f"{each}_factor" for each in ("long", "short")}
 _TABLE_ERROR = 1e-5  # a converter works its table out in fp32
 
-_Settings = Iterator[tuple[str, Cause | None]]
 
-
-def compare_settings(candidate: Checkpoint, reference: Checkpoint) -> dict[str, Cause | None]:
-    """The key of each setting that could be judged, with a cause if it is wrong."""
-    causes: dict[str, Cause | None] = {}
+def compare_metadata(candidate: Checkpoint, reference: Checkpoint) -> Settings:
+    """Nothing is compared in a file of an architecture that is not listed."""
     if (architecture := str(candidate.metadata.get("general.architecture"))) in ARCHITECTURES:
-        causes.update(_numbers(candidate, reference, architecture))
-        causes.update(_tables(candidate, reference) if _stated(candidate) else ())
-    return causes
+        yield from _values(candidate, reference, architecture)
+        yield from _tables(candidate, reference) if _stated(candidate) else ()
 
 
-def _numbers(candidate: Checkpoint, reference: Checkpoint, architecture: str) -> _Settings:
+def _values(candidate: Checkpoint, reference: Checkpoint, architecture: str) -> Settings:
     held, source = _stated(candidate), _stated(reference) or _configured(reference.config)
-    for key in _KEYS:
+    for key, (_, name) in _KEYS.items():
         value, expected, full = held.get(key), source.get(key), f"{architecture}.{key}"
-        if isinstance(value, int | float) and isinstance(expected, int | float):
+        are_comparable = any(
+            isinstance(value, kind) and isinstance(expected, kind) for kind in (int | float, str)
+        )
+        if are_comparable and _has_effect(key, source):
             has = "is" if full in candidate.metadata else "is missing, so llama.cpp takes"
-            text = f"{full} {has} {value:.7g}, where the source has {expected:.7g}"
-            cause = Cause(name=_KEYS[key][1], text=text, estimate=value, fit=1, fix=fix_of(full))
-            yield full, None if math.isclose(value, expected, rel_tol=1e-6) else cause
+            text = f"{full} {has} {_shown(value)}, where the source has {_shown(expected)}"
+            estimate = None if isinstance(value, str) else value
+            cause = Cause(name=name, text=text, estimate=estimate, fit=1, fix=fix_of(full))
+            yield full, None if is_same(value, expected) else cause
 
 
-def _tables(candidate: Checkpoint, reference: Checkpoint) -> _Settings:
+def _has_effect(key: str, source: Mapping[str, Any]) -> bool:
+    """Some settings count only under another."""
+    is_scaled = source.get("rope.scaling.factor") not in (None, 0, 1)
+    if key == "rope.scaling.type":
+        return is_scaled
+    if key == "rope.scaling.original_context_length":
+        return is_scaled and source.get("rope.scaling.type") == "yarn"
+    return key != "rope.freq_base_swa" or source.get("attention.sliding_window") != 0
+
+
+def _shown(value: Any) -> str:
+    return value if isinstance(value, str) else f"{value:.7g}"
+
+
+def _tables(candidate: Checkpoint, reference: Checkpoint) -> Settings:
     """The tables of rotary factors, which the source's config determines. A missing one is ones."""
     for name, expected in _rotary_factors(reference).items():
         if table := candidate.tensors.get(name):
@@ -80,7 +105,7 @@ def _rotary_factors(source: Checkpoint) -> dict[str, Array]:
         tables = filter(None, map(source.tensors.get, (ROTARY_FACTORS, *_LONG_AND_SHORT)))
         stored = {table.name: table.lines(table.flat).ravel() for table in tables}
         return {ROTARY_FACTORS: np.ones(1)} | stored if _stated(source) else stored
-    config = _flattened(source.config)
+    config = flattened(source.config)
     try:
         if config["rope_type"] == "llama3":
             return {ROTARY_FACTORS: _llama3_factors(config)}
@@ -93,8 +118,7 @@ def _rotary_factors(source: Checkpoint) -> dict[str, Array]:
 
 def _llama3_factors(config: Mapping[str, Any]) -> Array:
     """Slow frequencies are divided by the whole factor, and fast ones not at all."""
-    head = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
-    size = int(head * (config.get("partial_rotary_factor") or 1))
+    size = _rotary_size(config)
     check_shape((size,), "The source's heads")
     frequencies = config["rope_theta"] ** (-np.arange(0, size, 2) / size)
     turns = config["original_max_position_embeddings"] * frequencies / (2 * np.pi)
@@ -102,38 +126,48 @@ def _llama3_factors(config: Mapping[str, Any]) -> Array:
     return np.asarray(1 / ((1 - kept) / config["factor"] + kept))
 
 
+def _rotary_size(config: Mapping[str, Any]) -> int:
+    """How many channels of a head are rotated."""
+    head = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    return int(head * (config.get("partial_rotary_factor") or 1))
+
+
 def keys_of(cause: Cause, architecture: str) -> list[str]:
     """Those of the metadata that a cause may lie in."""
     return [f"{architecture}.{key}" for key, (_, name) in _KEYS.items() if name == cause.name]
 
 
-def fix_of(key: str) -> str:
-    return f"Give {key} the reference's value when converting."
-
-
 def _stated(side: Checkpoint) -> dict[str, Any]:
     """With llama.cpp's defaults. A file that gives no heads is a mere store of tensors."""
-    start = f"{side.metadata.get('general.architecture')}."
-    stated = {key: side.metadata[start + key] for key in _KEYS if start + key in side.metadata}
+    metadata, name = side.metadata, str(side.metadata.get("general.architecture"))
+    own = ARCHITECTURES[name].settings if name in ARCHITECTURES else {}
+    read = [key for key in _KEYS if key in own or key not in _OWN_KEYS]
+    stated = {key: metadata[f"{name}.{key}"] for key in read if f"{name}.{key}" in metadata}
     if (heads := stated.get("attention.head_count")) is None:
         return stated
-    defaults = {"attention.head_count_kv": heads, "rope.freq_base": _ROTARY_BASE}
+    defaults = {
+        "attention.head_count_kv": heads,
+        "rope.freq_base": _ROTARY_BASE,
+        "rope.scaling.type": "linear",
+        "rope.scaling.original_context_length": metadata.get(f"{name}.context_length"),
+        **own,
+    }
+    width = metadata.get(f"{name}.embedding_length")
+    if "attention.scale" in own and isinstance(heads, int) and isinstance(width, int) and width > 0:
+        defaults["attention.scale"] = abs(heads / width) ** 0.5
     if ROTARY_FACTORS not in side.tensors:  # which may stand for the factor
         defaults["rope.scaling.factor"] = 1.0
     return defaults | stated
 
 
 def _configured(config: dict[str, Any]) -> dict[str, Any]:
-    config = _flattened(config)
+    config = flattened(config)
     if config["rope_type"] not in ("linear", "yarn"):
         config["factor"] = 1.0 if config["rope_type"] in ("default", "llama3") else None
+    config.setdefault("original_max_position_embeddings", config.get("max_position_embeddings"))
+    kinds = config.get("layer_types")
+    if isinstance(kinds, list) and "sliding_attention" not in kinds:
+        config["sliding_window"] = config["rope_local_base_freq"] = None  # no block reads them
+    with suppress(KeyError, TypeError, ValueError, ArithmeticError):
+        config["rotary_size"] = _rotary_size(config)
     return {key: config.get(name) for key, (name, _) in _KEYS.items()}
-
-
-def _flattened(config: dict[str, Any]) -> dict[str, Any]:
-    """With the text model's and the rotary settings at the top, in either of their spellings."""
-    for section in ("text_config", "rope_scaling", "rope_parameters", "full_attention"):
-        if isinstance(inner := config.get(section), dict):
-            config = config | inner
-    unscaled = "default" if "rope_theta" in config else None
-    return {"rope_type": config.get("type", unscaled)} | config

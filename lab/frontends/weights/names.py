@@ -14,7 +14,9 @@ _ROLES = {
     "up": ("up",),
     "down": ("down",),
 }
-_PACKED = re.compile(r"(qweight|weight_packed|_packed_params\._packed_params\.0)$")
+_PACKED = re.compile(
+    r"(qweight|weight_packed|_weight_qdata|weight\.\d\.qdata|_packed_params\._packed_params\.0)$"
+)
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _DERIVED = re.compile(
     r"(.*[./])?(inv_freq|rope_freqs|rope_factors_\w+|freqs_cis|(cos|sin)_cached|position_ids"

@@ -85,7 +85,18 @@ def _reason(audit: Audit, judged: list[Weight]) -> str:
             f"weights alone cannot show that the {calibrated:,} calibrated ones fit well"
         )
     unjudged = unjudged_clauses(reported_entries(audit))
-    return "; ".join([*clauses, *rounded_reference_clause(audit), *unjudged])
+    return "; ".join(
+        [*clauses, *rounded_reference_clause(audit), *unjudged, *_settings_clause(audit)]
+    )
+
+
+def _settings_clause(audit: Audit) -> Iterator[str]:
+    """Only the settings that the lab knows are compared, and a pass must not suggest more."""
+    if count := audit.compared_settings:
+        agree = "one setting agrees" if count == 1 else f"{count} settings agree"
+        yield f"{agree} with the source, and the model's others were not compared"
+    elif audit.candidate.metadata or audit.candidate.config:
+        yield "the model's settings were not compared with the source's"
 
 
 def reported_entries(audit: Audit) -> list[Entry]:

@@ -6,6 +6,7 @@ if they are not of its family, and removes those that it uses.
 
 import json
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -203,6 +204,11 @@ def _bytes_with_scales(layer: str, parts: Parts, config: Config) -> Stored | Non
     codes, key = parts.get("weight"), next((key for key in _SCALES if key in parts), None)
     if codes is None or key is None or codes.itemsize != 1 or codes.dtype == np.uint8:
         return None
+    is_mx = codes.dtype != np.int8 and parts[key].dtype == np.uint8
+    if is_mx:
+        parts[key] = parts[key].view(layout.get_dtype("e8m0"))
+    elif parts[key].dtype.kind in "biu" or (codes.dtype == np.int8 and parts[key].itemsize == 1):
+        return None  # such scales are themselves codes, by a rule that their names do not give
     del parts["weight"]
     parts.pop("weight_format", None)
     scales, zeros = parts.pop(key), parts.pop("weight_zero_point", None)
@@ -229,6 +235,68 @@ def _bytes_with_scales(layer: str, parts: Parts, config: Config) -> Stored | Non
     if key == "SCB":  # which it finds and divides by in half precision
         stored.grid = grids.integers(8, (1, 0), get_format("fp16"))
     return stored
+
+
+def fit_in(codes: Array, bits: int) -> bool:
+    """Whether signed codes need no more bits than these."""
+    half = 2 ** (bits - 1)
+    return bool(-half <= int(codes.min()) and int(codes.max()) < half)
+
+
+def _torchao(layer: str, parts: Parts, config: Config) -> Stored | None:
+    """A code in each byte, as `save_pretrained` or `torch.save` flattens torchao's tensors."""
+    start = "" if re.search(r"weight\.\d\.$", layer) else "_weight_"
+    keys = [start + key for key in ("qdata", "scale", "zero_point")]
+    codes, scales, zeros = map(parts.get, keys)
+    if codes is None or scales is None or codes.itemsize != 1 or codes.dtype == np.uint8:
+        return None
+    is_packed_for_a_kernel = scales.itemsize == 1 or (zeros is not None and zeros.dtype != np.int8)
+    if is_packed_for_a_kernel or codes.ndim not in (2, 3):
+        return None
+    element = _torchao_bits(codes, config) if codes.dtype == np.int8 else format_of(codes.dtype)
+    if element is None:
+        return None
+    for key in keys:
+        parts.pop(key, None)
+    # It widens the scales that it found in the model's dtype, whose rounding they still have.
+    halves = scales.astype(layout.get_dtype("bfloat16")), scales.astype(np.float16)
+    narrowest = next((each for each in halves if np.array_equal(each, scales)), scales)
+    rows, name = codes.reshape(_matrix(codes.shape, scales)), layer + keys[0]
+    stored = _affine(Family.TORCHAO, name, codes.shape, element, rows.__getitem__, narrowest, zeros)
+    return replace(stored, grid=replace(stored.grid, calibrated=False))
+
+
+def _torchao_bits(codes: Array, config: Config) -> int | None:
+    """Narrower codes lie in bytes too, and only the config can say that they are meant."""
+    named = re.findall(r"'_data': 'int([1-7])'", str(config.get("quant_type")))
+    fitting = [bits for bits in map(int, named) if fit_in(codes, bits)]
+    return min(fitting, default=None if fit_in(codes, 7) else 8)
+
+
+def _mlx(layer: str, parts: Parts, config: Config) -> Stored | None:
+    """code * scale + bias. Only the config tells few wide codes from many narrow ones."""
+    if not {"weight", "scales", "biases"} <= parts.keys() or parts["weight"].dtype != np.uint32:
+        return None
+    own = config.get(layer.rstrip("."))
+    settings = own if isinstance(own, Mapping) else config
+    if not {"bits", "group_size"} <= settings.keys():
+        return None
+    bits, size, front = settings["bits"], settings["group_size"], parts["weight"].shape[:-1]
+    words, scales, biases = (
+        parts.pop(key).reshape(math.prod(front), -1) for key in ("weight", "scales", "biases")
+    )
+    width = size * scales.shape[1]
+    if not 0 < bits <= 8 or width * bits != 32 * words.shape[1]:
+        raise ValueError(f"they are not of {bits} bits in groups of {size}, as the config says")
+    grid = grids.integers(bits, (1, size), format_of(scales.dtype))
+
+    def read(index: Index) -> Array:
+        scale, bias = (
+            grid.spread(each[index].astype(np.float32), width) for each in (scales, biases)
+        )
+        return np.asarray(unpack(words[index], bits, width) * scale + bias)
+
+    return Stored(f"{layer}weight", (*front, width), grid, width, read, packing=Packing(Family.MLX))
 
 
 def _bnb_table(parts: Parts, kind: str) -> Array:
@@ -275,4 +343,12 @@ def _bitsandbytes(layer: str, parts: Parts, config: Config) -> Stored | None:
     return Stored(f"{layer}weight", shape, grid, width, read, packing=Packing(Family.BITSANDBYTES))
 
 
-FAMILIES = (_gptq_or_awq, _compressed_tensors, _model_optimizer, _bitsandbytes, _bytes_with_scales)
+FAMILIES = (
+    _gptq_or_awq,
+    _compressed_tensors,
+    _model_optimizer,
+    _bitsandbytes,
+    _torchao,
+    _mlx,
+    _bytes_with_scales,
+)

@@ -4,6 +4,7 @@ import json
 import mmap
 import os
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -16,7 +17,7 @@ import numpy as np
 from lab.errors import LabError, first_line
 from lab.files import limits, trees
 from lab.files.gguf import open_gguf, shards_of
-from lab.files.layout import Array, listed
+from lab.files.layout import Array, get_dtype, listed
 from lab.files.paths import as_path
 from lab.files.reading import read_contents, reading
 from lab.frontends.weights.grids import gguf_grid
@@ -75,9 +76,9 @@ def _from_objects(source: Any, side: str) -> Checkpoint:
         return node.state_dict() if hasattr(node, "state_dict") else node
 
     leaves = {n: t for n, t in trees.leaves(source, inside).items() if hasattr(t, "shape")}
-    arrays = {n: trees.to_array(t, n) for n, t in leaves.items() if not is_quantised(t)}
+    arrays = {n: _as_array(t, n) for n, t in leaves.items() if not is_quantised(t)}
     config = _config_of(source)
-    quantisation = _quantisation(config)
+    quantisation = _quantisation(config) or _mlx_quantisation(source)
     tensors = _assembled(arrays, quantisation)
     tensors += [from_subclass(name, t) for name, t in leaves.items() if name not in arrays]
     position = {name: at for at, name in enumerate(leaves)}
@@ -86,6 +87,26 @@ def _from_objects(source: Any, side: str) -> Checkpoint:
     )
     checkpoint.add(sorted(tensors, key=lambda tensor: position[tensor.name]))
     return checkpoint
+
+
+def _as_array(leaf: Any, name: str) -> Array:
+    mx = sys.modules.get("mlx.core")
+    if mx and isinstance(leaf, mx.array) and leaf.dtype == mx.bfloat16:  # which NumPy lacks
+        return np.array(leaf.view(mx.uint16)).view(get_dtype("bfloat16"))
+    return trees.to_array(leaf, name)
+
+
+def _mlx_quantisation(source: Any) -> dict[str, Config]:
+    """The format of each quantised layer of an MLX module, as mlx-lm's config would give it."""
+    is_mlx = isinstance(source, getattr(sys.modules.get("mlx.nn"), "Module", ()))
+    if not is_mlx:
+        return {}
+    layers = {
+        name: {"bits": layer.bits, "group_size": layer.group_size}
+        for name, layer in source.named_modules()
+        if {"bits", "group_size"} <= vars(layer).keys()
+    }
+    return {"quantization": layers} if layers else {}
 
 
 def _config_of(source: Any) -> dict[str, Any]:
@@ -181,6 +202,9 @@ def _settings(path: Path) -> dict[str, Any]:
 
 
 def _quantisation(config: Config) -> dict[str, Config]:
+    of_mlx = config.get("quantization")
+    if isinstance(of_mlx, Mapping) and {"bits", "group_size"} <= of_mlx.keys():
+        return {"quantization": of_mlx}
     for section in (config, config.get("text_config")):
         for key in ("quantization_config", "compression_config"):
             settings = section.get(key) if isinstance(section, Mapping) else None

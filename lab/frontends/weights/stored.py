@@ -58,6 +58,8 @@ class Family(StrEnum):
     MXFP4 = "compressed-tensors' MXFP4"
     MODEL_OPTIMIZER = "ModelOpt's NVFP4"
     BITSANDBYTES = "bitsandbytes' codes"
+    TORCHAO = "torchao's codes"
+    MLX = "MLX's codes"
     INT8 = "int8 bytes"
     FP8 = "fp8 bytes"
 

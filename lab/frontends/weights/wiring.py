@@ -32,6 +32,15 @@ _LINKS: dict[str, _Links] = {
     "opt": _OPT,
     "phi": {"input_layernorm": rf"{_QKV}|mlp\.fc1", "v_proj": "dense"},
 }
+_ONE_PLUS_WEIGHT = (
+    "gemma",
+    "gemma2",
+    "gemma3_text",
+    "qwen3_next",
+    "qwen3_5_text",
+    "qwen3_5_moe_text",
+)
+_PLAIN_NORMS = re.compile(r"vision|visual|linear_attn")  # even in those models
 
 
 def _links(config: Mapping[str, Any]) -> _Links:
@@ -52,7 +61,7 @@ class Wiring:
         if isinstance(text := config.get("text_config"), Mapping):
             config = text
         links, own = _links(config), {names.plain(name): name for name in weights}
-        self._offset = float(str(config.get("model_type")).startswith("gemma"))
+        self._offset = float(config.get("model_type") in _ONE_PLUS_WEIGHT)
         self._writers: dict[str, str] = {}  # by their readers
         for writer, readers in links.items():
             pattern = re.compile(rf"(.*\.)?(?:{readers})(?:\.weight)?")
@@ -74,6 +83,10 @@ class Wiring:
         """False only if it is known not to."""
         known = self.writer(reader)
         return known == writer if known else writer not in self._known
+
+    def adds_one(self, name: str) -> bool:
+        """Whether it is known as the weight of a norm that multiplies by 1 + weight."""
+        return bool(self._offset) and name.endswith("norm.weight") and not _PLAIN_NORMS.search(name)
 
     def offsets(self, norm: str) -> tuple[float, ...]:
         """What a norm may add to its weight before it multiplies."""
