@@ -163,3 +163,15 @@ def test_a_fault_in_every_block_is_placed_in_the_first_though_all_norms_are_alik
     layers = ("model.layers.0", "model.layers.1", "model.norm", "lm_head")
     result = lab.check({f"dump{i}": taps[name] for i, name in enumerate(layers)}, reference, ids)
     assert (result.culprit, result.causes[0].name) == ("dump0", "sliding_window")
+
+
+@pytest.mark.parametrize("heeds_padding", [True, False])
+def test_an_additive_mask_is_not_held_to_the_references_boolean_one(heeds_padding):
+    reference, ids = copy.deepcopy(model()[0]), torch.arange(16).view(2, 8)
+    candidate = copy.deepcopy(reference)
+    reference.set_attn_implementation("sdpa")
+    candidate.set_attn_implementation("eager")
+    inputs = {"input_ids": ids, "attention_mask": (ids != 3).long()}
+    recorded = lab.record(candidate, inputs if heeds_padding else {"input_ids": ids})
+    verdict = lab.check(recorded, reference, inputs).verdict
+    assert verdict == ("rounding" if heeds_padding else "mismatch")

@@ -120,6 +120,7 @@ def _trace(
 ) -> Trace:
     tracer = Tracer(reference.inputs, reference.tables, chooser)
     tape, sketches, gradients = tracer.tape, dict[int, Sketch](), dict[int, int]()
+    booleans = set[int]()
 
     def note_gradient(value: int, gradient: Tensor | None) -> None:
         if gradient is not None:
@@ -128,6 +129,8 @@ def _trace(
     def watch(tensor: Tensor) -> int:
         with without_function_modes(), without_dispatch():
             value = tracer.value_of(tensor)
+            if tensor.dtype is torch.bool:
+                booleans.add(value)
             node = tape.producers.get(value)
             is_new = (
                 value not in sketches and node and (value in tape.activations or not node.is_view)
@@ -155,7 +158,12 @@ def _trace(
             values = {name: tracer.value_of(tensor) for name, tensor in results.items()}
     if flaw := "the reference computes outside torch" if watched.leaves_torch else tracer.flaw:
         raise UntraceableError(flaw)
-    layers = {name: cast(int, tap.value) for name, tap in numbered(recorder.taps).items()}
+    # Each kernel spells its mask in its own way, so that is judged only by what it lets through.
+    layers = {
+        name: value
+        for name, tap in numbered(recorder.taps).items()
+        if (value := cast(int, tap.value)) not in booleans or tap.is_result
+    }
     layer_inputs = dict[int, int | None]()
     for tap in (tap for tap in recorder.taps if tap.is_result):
         source = cast(int, tap.frame.source.value) if tap.frame.source else None
