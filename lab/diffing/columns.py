@@ -194,34 +194,6 @@ def with_small_columns(finding: Finding, judge: Callable[[Pair], Finding]) -> Fi
     return own if own.verdict is Verdict.MISMATCH or own.doubt is Doubt.SMALL_COLUMNS else finding
 
 
-@np.errstate(all="ignore")
-def with_small_stretch(finding: Finding, judge: Callable[[Pair], Finding]) -> Finding:
-    """The finding on a stretch of a vector's small values, if all are off by about one factor.
-
-    The first values of a decaying loss or of rotary frequencies set a scale that hides the last.
-    Sums that cancelled err as much, but seldom all alike.
-    """
-    pair, rule = finding.pair, finding.rule
-    if finding.verdict is not Verdict.ROUNDING or not isinstance(rule, Allowance):
-        return finding
-    if pair.expected.ndim != 1 or finding.digits:
-        return finding
-    steps = LIMITS.column_rows - 1
-    for start, (actual, expected) in chunks(pair.actual, pair.expected):
-        share = actual / expected - 1
-        far = np.flatnonzero(np.abs(share) > rule.depth)
-        far = far[(actual[far] != 0) & (np.abs(actual[far] - expected[far]) > rule.floor)]
-        is_alike = np.abs(np.diff(share[far])) < np.abs(share[far[1:]]) / LIMITS.contrast
-        links = np.cumsum(np.r_[0, (np.diff(far) == 1) & is_alike])
-        if (found := np.flatnonzero(links[steps:] - links[:-steps] == steps)).size:
-            first = start + int(far[found[0]])
-            last = first + LIMITS.column_rows
-            own = judge(_rows(pair, slice(first, last), f"{pair.name}[{first}:{last}]"))
-            if own.verdict is not Verdict.ROUNDING:
-                return replace(own, doubt=Doubt.SMALL_STRETCH, patterns=())
-    return finding
-
-
 def _is_open_text(finding: Finding) -> bool:
     """Whether it came as text, and the default rule has found no mismatch in it."""
     is_by_rule = isinstance(finding.rule, Allowance) and finding.verdict is not Verdict.MISMATCH

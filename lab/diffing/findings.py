@@ -27,6 +27,7 @@ class Pair:
     is_text: bool = False  # one side is, or both
     is_plain: bool = False  # both sides are Python's numbers, under a name
     is_column: bool = False  # one that a table's header names
+    row_labels: Sequence[Sequence[object]] = ()  # each column of words beside the expected
     table: str = ""  # the tensor that these are some columns of
 
 
@@ -58,7 +59,7 @@ class Doubt(Enum):
     FEW_VALUES = auto()
     FEW_DIGITS = auto()
     SMALL_COLUMNS = auto()
-    SMALL_STRETCH = auto()
+    SMALL_VALUES = auto()
     WHOLE_COLUMN = auto()
     TYPED = auto()
     WIDE_VALUES = auto()

@@ -228,7 +228,7 @@ def _observations(finding: Finding) -> list[str]:
                 "that is rounding only if these values are sums of larger ones that cancelled, so "
                 "give different quantities as different tensors"
             )
-        case Doubt.SMALL_STRETCH:
+        case Doubt.SMALL_VALUES:
             seen.append(
                 "that is rounding only if these small values are sums of larger ones that "
                 "cancelled; if they are, give atol"

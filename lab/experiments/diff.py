@@ -13,7 +13,6 @@ from lab.diffing.arrays import Standard
 from lab.diffing.columns import (
     with_counts,
     with_small_columns,
-    with_small_stretch,
     with_titles_apart,
     with_typed_values,
     with_whole_columns,
@@ -21,6 +20,7 @@ from lab.diffing.columns import (
 )
 from lab.diffing.digits import at_written_digits
 from lab.diffing.findings import Finding, Pair
+from lab.diffing.series import with_small_values
 from lab.errors import LabError
 from lab.experiments.diff_ledger import (
     apply_waivers,
@@ -294,7 +294,7 @@ def _judge_all(
                 with_titles_apart,
                 with_whole_columns,
                 with_small_columns,
-                with_small_stretch,
+                with_small_values,
                 with_typed_values,
                 with_wide_values,
             ):

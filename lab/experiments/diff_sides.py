@@ -4,8 +4,10 @@ import os
 import re
 import sys
 from argparse import Namespace
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, is_dataclass, replace
+from functools import cached_property
 from pathlib import PurePath
 from types import SimpleNamespace
 from typing import Any
@@ -205,10 +207,28 @@ class Side:
             return stored_format(get_dtype(dtype))
         return (get_format("fp32"),) if stored else ()
 
+    def row_labels(self, name: str) -> list[list[Any]]:
+        """A table's columns of words, or the other keys of the records that gave a list."""
+        if name in self.contents.numbers:
+            return self._lists_of_words.get((_holder(name), self.tensors[name].size), [])
+        return list(self.text[name].words.values()) if name in self.text else []
+
+    @cached_property
+    def _lists_of_words(self) -> dict[tuple[str, int], list[list[Any]]]:
+        """By what holds them, and by their length."""
+        found = defaultdict(list)
+        for name, cells in self.contents.literals.items():
+            found[_holder(name), len(cells)].append(cells)
+        return found
+
     def readings(self, name: str) -> list[tuple[Array, str]]:
         """The tensor, then whatever else its text could mean."""
         others = self.text[name].others if name in self.text and not self.hints.shape else ()
         return [(self.tensors[name], ""), *others]
+
+
+def _holder(name: str) -> str:
+    return re.sub(r"[^./]*$", "", name)
 
 
 def label_of(left: Side, right: Side, name: str, partner: str) -> str:
@@ -253,6 +273,7 @@ def pair_of(left: Side, right: Side, name: str, partner: str, notes: list[str]) 
         and name in left.contents.numbers
         and partner in right.contents.numbers,
         titles=next((each for each in titles if len(each) == width), [""] * width),
+        row_labels=right.row_labels(partner),
     )
 
 

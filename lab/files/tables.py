@@ -280,7 +280,7 @@ def _choose_columns(table: Table, written: Array) -> None:
     while left < right and (words[right] or (len(cells) > 1 and _are_labels(cells[:, right]))):
         words[right], right = True, right - 1
     if words.any() and not words[left : right + 1].all():
-        table.notes.append("Columns of words were left out of its numbers.")
+        table.notes.append("Its columns of words were read as text.")
         labels, table.labels["words"] = labels | words, [*map(", ".join, text[:, words])]
     for at in np.flatnonzero(labels):
         table.words[titles[at]] = [cell.replace(LINE_BREAK, "\n") for cell in text[:, at]]

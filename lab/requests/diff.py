@@ -30,7 +30,7 @@ Example = Literal["padding", "correct", "layout", "hidden_bf16", "overflow"]
 
 def _sizes(shape: Any) -> Any:
     if isinstance(shape, str):
-        return tuple(filter(None, re.split(r"[\s,x()\[\]]+", shape)))
+        return tuple(filter(None, re.split(r"(?<=\d)\s*x|[\s,()\[\]]+", shape)))
     return (shape,) if isinstance(shape, int) else shape
 
 

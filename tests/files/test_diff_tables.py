@@ -1,5 +1,7 @@
 """A table whose header names its columns is a set of named columns."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -251,3 +253,32 @@ def test_whole_floats_a_rounding_apart_are_in_doubt(tmp_path, last, others):
     texts = [pd.DataFrame({"x": [x, 512.0, last], **others}).to_csv() for x in (1488.0, 1496.0)]
     assert diff_texts(tmp_path, *texts, arithmetic="bf16").verdict == "inconclusive"
     assert diff_texts(tmp_path, *texts).verdict == "mismatch"
+
+
+@pytest.mark.parametrize("steps", [1, 30])
+@pytest.mark.parametrize("suffix", [".csv", ".jsonl"])
+def test_a_loss_does_not_hide_a_rate_that_shares_its_column(tmp_path, suffix, steps):
+    def saved(factor):
+        sizes = {"loss": 2, "acc": 0.5, "lr": factor * 1e-6}
+        rows = [(i, t, s * (1 + X[i, 0] / 9)) for i in range(steps) for t, s in sizes.items()]
+        frame = pd.DataFrame(rows, columns=["step", "tag", "value"])
+        text = (
+            frame.to_csv()
+            if suffix == ".csv"
+            else "\n".join(map(json.dumps, frame.to_dict("records")))
+        )
+        (path := tmp_path / f"{factor}{suffix}").write_text(text)
+        return path
+
+    assert lab.diff(saved(1 + 1e-6), saved(1))
+    for factor in (0, 2):
+        result = lab.diff(saved(factor), saved(1))
+        assert result.verdict == "inconclusive"
+        assert "[lr]" in result.summary()
+
+
+def test_a_logs_first_losses_do_not_hide_a_spike_at_its_end(diff):
+    loss = 10 * np.exp(-np.arange(200) / 15) + 0.02
+    assert diff(log(200, loss=loss * 1.004), log(200, loss=loss), arithmetic="bf16")
+    spiked = np.r_[loss[:-1], 3 * loss[-1]]
+    assert not diff(log(200, loss=spiked), log(200, loss=loss), arithmetic="bf16")
