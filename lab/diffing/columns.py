@@ -88,7 +88,7 @@ def with_counts(finding: Finding, judge: Callable[[Pair], Finding]) -> Finding:
 
     Those that the declared arithmetic cannot hold were never rounded to it, and must be equal.
     A lone one that it can hold is in doubt, as are those so large that they may be whole by chance,
-    those that the other side has as integers, and a table's column.
+    those that the other side has as integers, and a log's.
     """
     pair, rule = finding.pair, finding.rule
     if finding.verdict is Verdict.MISMATCH or not isinstance(rule, Allowance):
@@ -105,7 +105,7 @@ def with_counts(finding: Finding, judge: Callable[[Pair], Finding]) -> Finding:
     is_wider = stored.unit_roundoff < rule.storage.unit_roundoff and gap <= 1
     is_unrounded = is_wider and not holds(rule.storage, actual.astype(np.float64))
     is_count = gap <= _BY_CHANCE
-    may_be_ids = len(pair.formats) == 1 or pair.is_column
+    may_be_ids = len(pair.formats) == 1 or pair.is_column or pair.is_plain
     if not (is_unrounded or may_be_ids or (actual.size == 1 and (is_wider or is_count))):
         return finding
     own = replace(judge(_as_integers(pair)), patterns=())

@@ -1,4 +1,4 @@
-"""Vectors whose large values set a scale that would hide a fault in the small ones.
+"""Series whose large values set a scale that would hide a fault in the small ones.
 
 A loss or a rotary frequency decays, and a log may keep its loss and its rate in one column. Sums
 that cancelled are far off too, but in both directions and seldom all alike.
@@ -17,19 +17,20 @@ from lab.files.layout import Array
 from lab.results import Verdict
 from lab.results.chunks import chunks
 
-_Part = tuple[str, slice | list[int]]  # what it is called, and its rows
+_Part = tuple[str, slice | list[int] | tuple[slice, int]]  # what it is called, and its index
 
 
 @np.errstate(all="ignore")
 def with_small_values(finding: Finding, judge: Callable[[Pair], Finding]) -> Finding:
-    """The finding on the first part of a vector that is far off at its own scale, in doubt."""
+    """The finding on the first series or part of one that is far off at its own scale, in doubt."""
     pair, rule = finding.pair, finding.rule
     is_excused = finding.verdict is Verdict.ROUNDING and not finding.digits
-    if not (is_excused and isinstance(rule, Allowance) and pair.expected.ndim == 1):
+    if not (is_excused and isinstance(rule, Allowance)):
         return finding
-    for find in (_labelled_rows, _stretches, _single_records):
-        for called, rows in find(pair, rule):
-            part = replace(pair, actual=pair.actual[rows], expected=pair.expected[rows])
+    in_vectors = _labelled_rows, _stretches, _single_records
+    for find in in_vectors if pair.expected.ndim == 1 else (_titled_columns,):
+        for called, at in find(pair, rule):
+            part = replace(pair, actual=pair.actual[at], expected=pair.expected[at], titles=())
             own = judge(replace(part, name=f"{pair.name}[{called}]", baseline=None))
             if own.verdict is not Verdict.ROUNDING:
                 return replace(own, doubt=Doubt.SMALL_VALUES, patterns=())
@@ -76,3 +77,12 @@ def _single_records(pair: Pair, rule: Allowance) -> Iterator[_Part]:
         is_large = np.abs(pair.actual - pair.expected) > rule.cancelled * np.abs(known).max()
         for row in np.flatnonzero(is_large & _is_far(pair.actual, pair.expected, rule))[:1]:
             yield str(row), [row]
+
+
+def _titled_columns(pair: Pair, rule: Allowance) -> Iterator[_Part]:
+    """In a table that is judged as one matrix, a column of one sign that is far off throughout."""
+    if any(pair.titles) and len(pair.expected) >= LIMITS.column_rows:
+        has_one_sign = (pair.expected > 0).all(axis=0) | (pair.expected < 0).all(axis=0)
+        is_far = _is_far(pair.actual, pair.expected, rule).all(axis=0)
+        for at in np.flatnonzero(has_one_sign & is_far).tolist():
+            yield pair.titles[at], (slice(None), at)

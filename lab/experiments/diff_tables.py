@@ -41,11 +41,10 @@ class Tables:
     def align(self) -> None:
         """Compare the words, and leave both sides with the same columns of numbers, in order."""
         (actual, found), (expected, wanted) = self._sides()
-        if found.heading and wanted.heading and found.heading != wanted.heading:
-            reason = (
-                f"it is a title, which differs ({found.heading!r:.80} for {wanted.heading!r:.80})"
-            )
-            self._add(f"{self.label}[heading]", "exempt", reason)
+        remarks = zip(found.remarks, wanted.remarks, strict=False)
+        if differing := next(((a, e) for a, e in remarks if a != e), None):
+            reason = "titles and comments may differ ({!r:.80} for {!r:.80})".format(*differing)
+            self._add(f"{self.label}[remarks]", "exempt", reason)
         shared = [title for title in wanted.titles if found.place(title) is not None]
         is_named = names_columns(found.titles) or names_columns(wanted.titles)
         if shared and (is_named or len(shared) == len(found.titles) == len(wanted.titles)):

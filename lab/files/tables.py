@@ -47,7 +47,7 @@ class Table:
     notes: list[str] = field(default_factory=list)
     doubt: str = ""  # of the separator
     index: str = ""  # the title of a first column that may only number the rows
-    heading: str = ""  # the titles above the header, or that of a lone column
+    remarks: list[str] = field(default_factory=list)  # comments, and titles but for the header
     labels: dict[str, list[Any]] = field(default_factory=dict)  # columns that were left out
     words: dict[str, list[Any]] = field(default_factory=dict)  # the same, by their titles
 
@@ -66,6 +66,7 @@ def find_table(text: str, decimal: str, *, is_exported: bool) -> Table:
     )
     cut = {n: line for n, line in whole.items() if line != lines[n]}
     rows = _labelled_rows(cut, {n: lines[n] for n in filled if n not in cut}, mark) if cut else {}
+    comments = [line.removeprefix(lines[n]).strip() for n, line in cut.items() if n not in rows]
     lines, filled = lines | rows, sorted({*filled, *rows})
     first, unsure = _first_row([lines[n] for n in filled], mark)
     above = {n: split_line(lines[n], mark) for n in filled[:first]}
@@ -91,8 +92,8 @@ def find_table(text: str, decimal: str, *, is_exported: bool) -> Table:
     if above:
         dropped = [f"line {n} ({listed(trimmed(cells), 4):.60})" for n, cells in above.items()]
         table.notes.append(f"Taken for a title or header, and left out: {listed(dropped, 3)}.")
-        titles = [n for n, cells in above.items() if n != top or len(trimmed(cells)) == 1]
-        table.heading = ", ".join(cell for n in titles for cell in trimmed(above[n]))
+    titles = [cells for n, cells in above.items() if n != top or len(trimmed(cells)) == 1]
+    table.remarks = [*(", ".join(trimmed(cells)) for cells in titles), *comments]
     if rows_above := [lines[n] for n in above if n != top and _may_be_a_row(above[n], last)]:
         table.labels["title"] = rows_above
     is_sheet = (mark == ";" or (is_exported and mark != " ")) and not _counts(header)

@@ -44,7 +44,7 @@ class Written:
     words: Mapping[str, list[Any]] = field(default_factory=dict)  # the same, by its title
     column_digits: Sequence[Digits | None] = ()  # one for each title
     index: str = ""  # the title of a first column that may only number the rows
-    heading: str = ""  # the titles above the header, or that of a lone column
+    remarks: Sequence[str] = ()  # comments, and titles but for the header
 
     def place(self, title: str) -> int | None:
         """Of the column of numbers that has the title, in either case."""
@@ -124,7 +124,7 @@ def _read_table(table: Table, decimal: str) -> tuple[Array, Written, list[str]]:
     written = Written(
         digits, dtype, titles, others, table.doubt, table.labels, table.words, own, table.index
     )
-    return values, replace(written, heading=table.heading), table.notes
+    return values, replace(written, remarks=table.remarks), table.notes
 
 
 def _numbers(table: Table, decimal: str) -> tuple[Array, Array]:

@@ -237,6 +237,7 @@ def test_titles_that_differ_are_named_in_the_sentence(tmp_path, below):
     result = diff_texts(tmp_path, f"train\n{below}", f"held_out\n{below}")
     assert result
     assert "held_out" in result.summary()
+    assert "0.11" in diff_texts(tmp_path, f"{below}# acc 0.91", f"{below}# acc 0.11").summary()
 
 
 @pytest.mark.parametrize(
@@ -282,3 +283,17 @@ def test_a_logs_first_losses_do_not_hide_a_spike_at_its_end(diff):
     assert diff(log(200, loss=loss * 1.004), log(200, loss=loss), arithmetic="bf16")
     spiked = np.r_[loss[:-1], 3 * loss[-1]]
     assert not diff(log(200, loss=spiked), log(200, loss=loss), arithmetic="bf16")
+
+
+def test_a_very_wide_table_does_not_hide_a_small_column():
+    rates = 1e-6 * (3 + X[:8, 0])
+    wide = pd.DataFrame(np.resize(X, (8, 1001))).add_prefix("layer").assign(lr=rates)
+    assert lab.diff(wide.assign(lr=rates * np.float32(1 + 1e-6)), wide)
+    assert "[lr]" in lab.diff(wide.assign(lr=2 * rates), wide).summary()
+
+
+def test_a_counter_that_is_logged_as_floats_must_be_equal(tmp_path):
+    tokens = 1e9 + 4096 * np.arange(50.0)
+    (path := tmp_path / "a.json").write_text(json.dumps({"tokens": tokens.tolist()}))
+    assert lab.diff(path, {"tokens": tokens.tolist()})
+    assert not lab.diff(path, {"tokens": (tokens + 4096).tolist()})
