@@ -38,11 +38,12 @@ __version__ = "0.1.0"
 
 telemetry.switch_off()
 
+# Those that the manual reaches through `lab.`.
+_MODULES = ("backends", "ops", "optim", "planning", "report", "requests", "results", "testing")
 _HOMES = {
     "identify": "lab.experiments.identify",
     "interact": "lab.widgets",
-    "optim": "lab.optim",
-    "testing": "lab.testing",
+    **{name: f"lab.{name}" for name in _MODULES},
     "emulate": "lab.arithmetic",
     "check": "lab.experiments.check",
     "check_consistency": "lab.experiments.consistency",

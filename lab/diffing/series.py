@@ -37,16 +37,16 @@ def with_small_values(finding: Finding, judge: Callable[[Pair], Finding]) -> Fin
     return finding
 
 
-def _is_far(actual: Array, expected: Array, rule: Allowance) -> Array:
-    """Whether each value is further off, for its own size, than many layers would leave it."""
+def _is_far(actual: Array, expected: Array, rule: Allowance, share: float) -> Array:
+    """Whether each value is further off than this share of its own size."""
     error = np.abs(actual.astype(np.float64) - expected.astype(np.float64))
-    return np.asarray(error > rule.depth * np.abs(expected, dtype=np.float64) + rule.floor)
+    return np.asarray(error > share * np.abs(expected, dtype=np.float64) + rule.floor)
 
 
 def _labelled_rows(pair: Pair, rule: Allowance) -> Iterator[_Part]:
     """The rows of one label, if all are far off. Among many labels, a few could be by chance."""
     for labels in pair.row_labels:
-        is_far, groups = _is_far(pair.actual, pair.expected, rule), defaultdict(list)
+        is_far, groups = _is_far(pair.actual, pair.expected, rule, rule.depth), defaultdict(list)
         for row, label in enumerate(labels if len(labels) == len(is_far) else ()):
             groups[label].append(row)
         least = 1 if len(groups) <= LIMITS.table_columns else LIMITS.column_rows
@@ -57,10 +57,10 @@ def _labelled_rows(pair: Pair, rule: Allowance) -> Iterator[_Part]:
 
 
 def _stretches(pair: Pair, rule: Allowance) -> Iterator[_Part]:
-    """Values in a row that are all far off by about one factor."""
+    """Values in a row that are all off by about one factor, which layers' noise never is."""
     steps = LIMITS.column_rows - 1
     for start, (actual, expected) in chunks(pair.actual, pair.expected):
-        far = np.flatnonzero(_is_far(actual, expected, rule) & (actual != 0))
+        far = np.flatnonzero(_is_far(actual, expected, rule, rule.local_limit) & (actual != 0))
         share = actual[far] / expected[far] - 1
         is_alike = np.abs(np.diff(share)) < np.abs(share[1:]) / LIMITS.contrast
         links = np.cumsum(np.r_[0, (np.diff(far) == 1) & is_alike])
@@ -75,7 +75,9 @@ def _single_records(pair: Pair, rule: Allowance) -> Iterator[_Part]:
     known = pair.expected[np.isfinite(pair.expected)]
     if known.size and ((known > 0).all() or (known < 0).all()):
         is_large = np.abs(pair.actual - pair.expected) > rule.cancelled * np.abs(known).max()
-        for row in np.flatnonzero(is_large & _is_far(pair.actual, pair.expected, rule))[:1]:
+        for row in np.flatnonzero(is_large & _is_far(pair.actual, pair.expected, rule, rule.depth))[
+            :1
+        ]:
             yield str(row), [row]
 
 
@@ -83,6 +85,6 @@ def _titled_columns(pair: Pair, rule: Allowance) -> Iterator[_Part]:
     """In a table that is judged as one matrix, a column of one sign that is far off throughout."""
     if any(pair.titles) and len(pair.expected) >= LIMITS.column_rows:
         has_one_sign = (pair.expected > 0).all(axis=0) | (pair.expected < 0).all(axis=0)
-        is_far = _is_far(pair.actual, pair.expected, rule).all(axis=0)
+        is_far = _is_far(pair.actual, pair.expected, rule, rule.depth).all(axis=0)
         for at in np.flatnonzero(has_one_sign & is_far).tolist():
             yield pair.titles[at], (slice(None), at)

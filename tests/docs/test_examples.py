@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+import lab
 from lab.engine.causes.mistakes import table
 from lab.ops import op
 from lab.requests import Request
@@ -40,3 +41,11 @@ def test_the_links_of_a_page_lead_to_files_and_headings(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_each_call_that_the_manual_shows_needs_only_import_lab():
+    text = " ".join(page.read_text() for page in PAGES)
+    names = set(re.findall(r"\blab\.(\w+)[\w.]*\(", text))
+    assert "report" in names
+    for name in names:
+        lab.__getattr__(name)  # which an earlier import of the module would bypass

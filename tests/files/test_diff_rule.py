@@ -131,7 +131,7 @@ def test_the_start_of_a_decay_does_not_hide_a_wrong_end():
     loss = 10 * np.exp(-np.arange(100) / 8) + 0.02
     noise = 0.002 * np.random.default_rng(0).normal(size=100)
     assert lab.diff(loss * (1 + noise), loss, "bf16")
-    result = lab.diff(loss * np.where(np.arange(100) < 70, 1, 2), loss, "bf16")
+    result = lab.diff(loss * np.where(np.arange(100) < 70, 1, 1.2), loss, "bf16")
     assert result.verdict == "inconclusive"
     assert "[70:78]" in result.summary()
 
