@@ -10,7 +10,7 @@ from lab.diffing.findings import Doubt, Finding, Pair
 from lab.diffing.narrow_values import holds
 from lab.diffing.thresholds import LIMITS
 from lab.files.layout import Array, listed
-from lab.files.numerals import EXACT_INTEGERS, FORMAT_SHOWN_BY, WHOLE_IN_FP32, Digits
+from lab.files.numerals import EXACT_INTEGERS, FORMAT_SHOWN_BY, WHOLE_IN_FP32
 from lab.formats import FORMATS
 from lab.results import Verdict
 from lab.results.chunks import chunks
@@ -19,14 +19,14 @@ _SAMPLE = 4096  # rows
 _BY_CHANCE = 1 / 16  # a wider gap between floats leaves too many of them whole
 
 
-def column_of(pair: Pair, name: str, digits: tuple[Digits | None, ...]) -> Pair:
+def as_column(pair: Pair, *, are_floats: bool) -> Pair:
     """A named column as a tensor of its own. Integers, such as steps or ids, must be equal."""
-    column = replace(pair, name=name, digits=digits, titles=(), is_text=False, is_column=True)
+    column = replace(pair, titles=(), is_text=False, is_column=True)
     if not _whole_columns(column):
         return column
-    if not all(digits):
+    if not are_floats:
         return _as_integers(column)
-    # Both sides are written as floats, such as 1488.0, so they may be whole by chance.
+    # Both sides have them as floats, such as 1488.0, so they may be whole by chance.
     actual, expected = pair.actual.astype(np.float64), pair.expected.astype(np.float64)
     formats = pair.formats or (FORMATS["fp32"],)
     return replace(column, actual=actual, expected=expected, formats=formats)

@@ -68,8 +68,8 @@ def _add_frame(contents: Contents, name: str, frame: Any) -> None:
         levels = (index.get_level_values(level).astype(str) for level in range(index.nlevels))
         return [", ".join(map(str, parts)) for parts in zip(*levels, strict=True)]
 
-    labels, titles = {"labels": spelt(frame.index)}, []
-    words = {
+    labels, titles, dtypes = {"labels": spelt(frame.index)}, [], []
+    words: dict[str, list[Any]] = {
         str(level): spelt(frame.index.get_level_values(at))
         for at, level in enumerate(frame.index.names)
         if level is not None
@@ -81,13 +81,24 @@ def _add_frame(contents: Contents, name: str, frame: Any) -> None:
             words |= {title: text[title].tolist() for title in text}
             labels["words"] = [*map(", ".join, text.to_numpy())]
         frame = frame.drop(columns=text.columns)
+        dtypes = [getattr(dtype, "numpy_dtype", dtype).name for dtype in frame.dtypes]
+        for title, column in frame.select_dtypes("integer").items():  # floats would round these
+            if large := [int(n) for n in column.dropna() if abs(n) >= EXACT_INTEGERS]:
+                words[title] = large
         frame = frame.astype(float) if frame.to_numpy().dtype == object else frame
         titles = frame.columns.tolist()
         labels["titles"] = [title.casefold() for title in titles]
     add_leaf(contents, name, frame, "memory")
-    dtype = contents.tensors[name].dtype.name
-    index = str(frame.index.name or "")
-    contents.text[name] = Written(None, dtype, titles, labels=labels, words=words, index=index)
+    floats = [dtype for dtype in dtypes if "float" in dtype] or [contents.tensors[name].dtype.name]
+    contents.text[name] = Written(
+        None,
+        min(floats, key=lambda dtype: get_dtype(dtype).itemsize),
+        titles,
+        labels=labels,
+        words=words,
+        column_dtypes=dtypes,
+        index=str(frame.index.name or ""),
+    )
 
 
 class Side:
@@ -141,8 +152,8 @@ class Side:
             is_whole = values.dtype.kind == "f" and all(abs(values) < EXACT_INTEGERS)
             is_whole = is_whole and not any(values % 1)
             self.tensors[title] = values.astype("int64") if is_whole else values
-            digits = table.column_digits[at] if table.column_digits else table.digits
-            self.text[title] = Written(digits, None if is_whole else table.dtype)
+            own = table.of_column(at)
+            self.text[title] = replace(own, dtype=None) if is_whole else own
         for title, cells in table.words.items():
             if title or cells != [*map(str, range(len(cells)))]:
                 self.contents.literals[title or "labels"] = cells
@@ -198,12 +209,12 @@ class Side:
             if (found := start.match(spelt))
         }
 
-    def format(self, name: str) -> tuple[Format, ...]:
+    def format(self, name: str, column: Written | None = None) -> tuple[Format, ...]:
         """Text has no dtype. Its numbers are taken to have been fp32, unless one is given."""
         stored = stored_format(self.tensors[name].dtype)
         if name not in self.text:
             return stored
-        if dtype := self.hints.dtype or self.text[name].dtype:
+        if dtype := self.hints.dtype or (column or self.text[name]).dtype:
             return stored_format(get_dtype(dtype))
         return (get_format("fp32"),) if stored else ()
 

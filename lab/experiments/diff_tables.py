@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lab.diffing.columns import column_of
+from lab.diffing.columns import as_column
 from lab.diffing.findings import Pair
 from lab.experiments.diff_literals import Literals
 from lab.experiments.diff_sides import Side
@@ -75,18 +75,23 @@ class Tables:
                 return [pair]
             grid = _with_columns(pair, len(titles), kept)
             return [replace(grid, titles=[titles[at] for at in kept])] if kept else []
-        columns = [
-            column_of(
-                _with_columns(pair, len(titles), at),
-                f"{pair.name}[{titles[at] or at}]" if titles[1:] else pair.name,
-                tuple(t.column_digits[at] if t.column_digits else t.digits for t in places),
-            )
-            for at in kept
-        ]
+        columns = [self._column(pair, titles, at, [t.of_column(at) for t in places]) for at in kept]
         filled = [column for column in columns if not _is_blank(column)]
         for column in filter(_is_blank, columns if filled else ()):
             self._add(column.name, "exempt", "it is empty or NaN throughout on both sides")
         return filled or columns
+
+    def _column(self, pair: Pair, titles: Sequence[str], at: int, written: list[Written]) -> Pair:
+        """`written` is what each side says of the column."""
+        sides = zip(self._named(), written, strict=True)
+        column = replace(
+            _with_columns(pair, len(titles), at),
+            name=f"{pair.name}[{titles[at] or at}]" if titles[1:] else pair.name,
+            formats=tuple(f for (side, name), own in sides for f in side.format(name, own)),
+            digits=tuple(own.digits for own in written),
+        )
+        are_floats = all(own.digits or "float" in (own.dtype or "") for own in written)
+        return as_column(column, are_floats=are_floats)
 
     def _named(self) -> list[tuple[Side, str]]:
         return [(self.literals.actual, self.name), (self.literals.expected, self.partner)]
@@ -103,7 +108,7 @@ class Tables:
             has_gaps = rows > 1 and pair.expected.shape[1:] == (width,)
             if width > 0 and (rows * width == pair.expected.size or has_gaps):
                 return table.of_columns(range(start, len(table.titles)))
-        return replace(table, titles=(), column_digits=())
+        return replace(table, titles=(), column_digits=(), column_dtypes=())
 
     def _compare_by_title(self, shared: list[str]) -> None:
         """All but the columns of numbers that both sides have."""

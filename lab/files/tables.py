@@ -91,7 +91,7 @@ def find_table(text: str, decimal: str, *, is_exported: bool) -> Table:
     table = Table(stripped, body, mark, header, doubt=doubt)
     if above:
         dropped = [f"line {n} ({listed(trimmed(cells), 4):.60})" for n, cells in above.items()]
-        table.notes.append(f"Taken for a title or header, and left out: {listed(dropped, 3)}.")
+        table.notes.append(f"Read as a title or header: {listed(dropped, 3)}.")
     titles = [cells for n, cells in above.items() if n != top or len(trimmed(cells)) == 1]
     table.remarks = [*(", ".join(trimmed(cells)) for cells in titles), *comments]
     if rows_above := [lines[n] for n in above if n != top and _may_be_a_row(above[n], last)]:

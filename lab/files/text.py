@@ -3,7 +3,7 @@
 import json
 import re
 from codecs import BOM_UTF8
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import product
@@ -43,6 +43,7 @@ class Written:
     labels: Mapping[str, list[Any]] = field(default_factory=dict)  # what was left out, by its place
     words: Mapping[str, list[Any]] = field(default_factory=dict)  # the same, by its title
     column_digits: Sequence[Digits | None] = ()  # one for each title
+    column_dtypes: Sequence[str] = ()  # the same, of a DataFrame
     index: str = ""  # the title of a first column that may only number the rows
     remarks: Sequence[str] = ()  # comments, and titles but for the header
 
@@ -57,8 +58,16 @@ class Written:
     def of_columns(self, places: Sequence[int]) -> "Written":
         """What it says of these columns alone."""
         digits = self.column_digits and [self.column_digits[at] for at in places]
+        dtypes = self.column_dtypes and [self.column_dtypes[at] for at in places]
         titles = [self.titles[at] for at in places]
-        return replace(self, titles=titles, column_digits=digits, others=())
+        return replace(self, titles=titles, column_digits=digits, column_dtypes=dtypes, others=())
+
+    def of_column(self, at: int) -> "Written":
+        """The digits and the dtype of one column."""
+        return Written(
+            self.column_digits[at] if self.column_digits else self.digits,
+            self.column_dtypes[at] if self.column_dtypes else self.dtype,
+        )
 
 
 def decode_text(data: bytes, errors: str = "replace") -> str:
@@ -113,7 +122,7 @@ def _read_table(table: Table, decimal: str) -> tuple[Array, Written, list[str]]:
     kept = np.ix_(rows.kept, columns.kept)
     spelt, is_large = cells[kept], np.abs(numbers[kept]) >= EXACT_INTEGERS
     for at in np.flatnonzero(is_large.any(axis=0)):  # floats would round these
-        large = [int(c) for c in spelt[is_large[:, at], at] if re.fullmatch(r"[+-]?\d{,400}", c)]
+        large = list(_beyond_floats(spelt[is_large[:, at], at]))
         if large and values.dtype.kind == "f":
             table.labels.setdefault("large integers", []).extend(large)
         if large and titles:
@@ -122,9 +131,27 @@ def _read_table(table: Table, decimal: str) -> tuple[Array, Written, list[str]]:
     dtype = "int64" if is_whole else None
     own = [Digits.of_column(column.tolist(), digits) for column in spelt.T] if titles else []
     written = Written(
-        digits, dtype, titles, others, table.doubt, table.labels, table.words, own, table.index
+        digits,
+        dtype,
+        titles,
+        others,
+        table.doubt,
+        table.labels,
+        table.words,
+        own,
+        index=table.index,
+        remarks=table.remarks,
     )
-    return values, replace(written, remarks=table.remarks), table.notes
+    return values, written, table.notes
+
+
+def _beyond_floats(cells: Array) -> Iterator[int | str]:
+    """Of cells with large values, the integers, and the ids such as `12e45678` that overflow."""
+    for cell in cells:
+        if re.fullmatch(r"[+-]?\d{,400}", cell):
+            yield int(cell)
+        elif cell[-1].isdigit() and np.isinf(float(cell)):
+            yield cell
 
 
 def _numbers(table: Table, decimal: str) -> tuple[Array, Array]:

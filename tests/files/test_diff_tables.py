@@ -297,3 +297,20 @@ def test_a_counter_that_is_logged_as_floats_must_be_equal(tmp_path):
     (path := tmp_path / "a.json").write_text(json.dumps({"tokens": tokens.tolist()}))
     assert lab.diff(path, {"tokens": tokens.tolist()})
     assert not lab.diff(path, {"tokens": (tokens + 4096).tolist()})
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "Float32"])
+def test_each_column_of_a_dataframe_has_its_own_dtype(dtype):
+    expected = log(9, speed=X[:9, 0].astype(float) / 3, ns=2**60 + np.arange(9))
+    actual = expected.astype({"loss": dtype})
+    assert lab.diff(actual, expected)
+    assert wrong(lab.diff(actual.assign(speed=actual.speed * (1 + 1e-6)), expected)) == [
+        "the tensor[speed]"
+    ]
+    assert not lab.diff(actual.assign(ns=actual.ns + 1), expected)
+
+
+def test_ids_that_read_as_infinity_are_compared_as_text(tmp_path):
+    text = "id,p\n{}e45678,0.5\n"
+    assert diff_texts(tmp_path, text.format(12), text.format(12))
+    assert not diff_texts(tmp_path, text.format(99), text.format(12))
