@@ -115,13 +115,13 @@ def with_counts(finding: Finding, judge: Callable[[Pair], Finding]) -> Finding:
 def with_typed_values(finding: Finding, judge: Callable[[Pair], Finding]) -> Finding:
     """The finding on floats that look typed in on both sides, as hyperparameters do.
 
-    Those are Python's numbers, or a column that repeats a few values. No arithmetic gave them, so
+    Those are Python's numbers, or a series that repeats a few values. No arithmetic gave them, so
     none excuses a difference, unless they were rounded afterwards.
     """
     pair, rule = finding.pair, finding.rule
     is_excused = finding.verdict is Verdict.ROUNDING and isinstance(rule, Allowance)
     few = min(FORMAT_SHOWN_BY - 1, pair.expected.size // 2)
-    is_setting = pair.is_column and np.unique(pair.expected).size <= few
+    is_setting = (pair.is_column or pair.is_plain) and np.unique(pair.expected).size <= few
     if not is_excused or not (is_setting or (pair.is_plain and not all(pair.digits))):
         return finding
     values = np.append(pair.actual, pair.expected).astype(np.float64)

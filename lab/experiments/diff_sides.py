@@ -8,16 +8,16 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, is_dataclass, replace
 from functools import cached_property
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from types import SimpleNamespace
 from typing import Any
 
 from lab.diffing.arrays import stored_format
 from lab.diffing.findings import Pair
-from lab.errors import LabError
+from lab.errors import LabError, LimitError
 from lab.files import Hints, trees
 from lab.files.json_files import JSON_SUFFIXES, by_key
-from lab.files.layout import UNNAMED, Array, Contents, get_dtype, listed
+from lab.files.layout import UNNAMED, Array, Contents, Unread, get_dtype, listed
 from lab.files.leaves import add_leaf
 from lab.files.numerals import EXACT_INTEGERS
 from lab.files.pairing import Pairing, pair_contents, scopes
@@ -28,6 +28,7 @@ from lab.formats import Format, get_format
 from lab.requests.base import suggestion
 from lab.results.ledger import Entry, waived
 
+_IN_MEMORY = Path("<memory>")
 _OFFERED = 20  # names, when a subtree is not found
 
 
@@ -54,10 +55,18 @@ def _contents_of(tree: Any) -> Contents:
 
     contents, pandas = Contents(), sys.modules.get("pandas")
     for name, leaf in trees.every_leaf(tree, inside).items():
-        if pandas and isinstance(leaf, pandas.DataFrame | pandas.Series):
-            _add_frame(contents, name, leaf)
-        else:
-            add_leaf(contents, name, leaf, "memory")
+        try:
+            if pandas and isinstance(leaf, pandas.DataFrame | pandas.Series):
+                _add_frame(contents, name, leaf)
+            else:
+                add_leaf(contents, name, leaf, "memory")
+        except LimitError:
+            raise
+        except LabError as error:  # as in a file, it stays open until it is waived
+            contents.unread[name] = Unread(_IN_MEMORY, str(error), "it is no array of real numbers")
+            contents.notes.append(str(error))
+    if contents.unread and not contents.tensors:
+        raise LabError(contents.notes[0])
     return contents
 
 

@@ -97,7 +97,10 @@ class Digits:
         """
         sample = np.unique(values.ravel()[:: 1 + values.size // 1000])
         cells = [*map(repr, sample[np.isfinite(sample)].tolist())]
-        if len(cells) < FORMAT_SHOWN_BY or (digits := cls.of(cells)) is None:
+        if values.size < FORMAT_SHOWN_BY or (digits := cls.of(cells)) is None:
+            return None
+        # A metric that has levelled off repeats a few values, but they are not round as rates are.
+        if len(cells) < FORMAT_SHOWN_BY and min(len(cells), digits.significant) < 2:
             return None
         full = sum(
             own.exponent == -digits.decimals or len(own.digits) == digits.significant

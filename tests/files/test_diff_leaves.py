@@ -240,3 +240,21 @@ def test_a_file_that_both_folders_have_is_compared_and_not_a_leftover_copy(tmp_p
     np.savetxt(new / "logits.txt", -x if wrong == "logits.txt" else x)
     np.save(new / "logits.npy", -x if wrong == "logits.npy" else x)
     assert lab.diff(new, gold).verdict == ("mismatch" if wrong == "logits.txt" else "rounding")
+
+
+@pytest.mark.parametrize("leaf", [X + 1j, len, torch.ones(2, device="meta")], ids=type)
+def test_an_object_that_cannot_be_compared_is_open_until_it_is_waived(leaf):
+    tree = {"model": {"w": X}, "other": leaf}
+    assert having(lab.diff(tree, tree), "open") == ["other"]
+    assert lab.diff(tree, tree, ignore="other")
+    assert lab.diff(tree, tree, actual_subtree="model", expected_subtree="model")
+
+
+def test_a_rounded_metric_that_has_levelled_off_is_in_doubt(sides):
+    def verdict(first, second, rest):
+        logs = ([value, *rest * 4] for value in (first, second))
+        return diff_leaves(sides, "json", *logs).verdict
+
+    assert verdict(0.6932, 0.6931, [0.6931, 0.6933]) == "inconclusive"
+    assert verdict(0.6935, 0.6931, [0.6931, 0.6933]) == "mismatch"
+    assert verdict(0.002, 0.001, [0.1, 0.01]) == "mismatch"
