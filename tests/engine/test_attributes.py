@@ -1,5 +1,7 @@
 """What a module keeps in plain attributes is judged like a buffer, and put back."""
 
+from collections import deque
+
 import pytest
 import torch
 from torch import nn
@@ -96,3 +98,64 @@ def test_other_values_under_the_same_name_pass_only_if_the_next_call_agrees(bug,
 
 def test_a_probe_lets_another_call_replace_the_cache():
     assert lab.probe(Caching(KEYS), Caching(KEYS), randn(4, 16), **only("calls"))
+
+
+class Holder:
+    def __init__(self):
+        self.items = []
+
+    def append(self, item):
+        self.items.append(item)
+
+    def __iter__(self):
+        return iter(self.items)
+
+
+class Remembering(nn.Module):
+    def __init__(self, scale, box):
+        super().__init__()
+        self.scale, self.past = scale, {"inputs": box()}
+
+    def forward(self, x):
+        y = x + sum(self.past["inputs"])
+        self.past["inputs"].append(self.scale * x)
+        return y
+
+
+@pytest.mark.parametrize("box", [list, deque, Holder])
+@pytest.mark.parametrize(("scale", "verdict"), [(2, "rounding"), (3, "mismatch")])
+def test_state_in_any_container_is_judged_and_put_back(box, scale, verdict):
+    sides = Remembering(scale, box), Remembering(2, box)
+    assert lab.check(*sides, randn(4, 16)).verdict == verdict
+    assert not any(list(side.past["inputs"]) for side in sides)
+
+
+class Growing(nn.Module):
+    """It keeps a table of at least some length in a buffer, or with no length keeps none."""
+
+    def __init__(self, least, make=lambda x, n: torch.arange(n).cos()):
+        super().__init__()
+        self.least, self.make = least, make
+        self.register_buffer("table", torch.empty(0))
+
+    def forward(self, x):
+        table = self.table
+        if len(table) < len(x):
+            table = self.make(x, max(len(x), self.least or 0))
+        self.table = self.table if self.least is None else table
+        return x * table[: len(x)]
+
+
+@pytest.mark.parametrize("lengths", [(32, 0), (None, 0), (0, None)])
+def test_a_buffer_may_memoise_a_table_at_any_length_but_not_data(lengths):
+    assert lab.check(*map(Growing, lengths), randn(8))
+    holding_data = (Growing(n, lambda x, n: x.detach().repeat(n // 8)) for n in lengths)
+    assert lab.check(*holding_data, randn(8)).verdict == "mismatch"
+
+
+def test_a_cache_of_another_shape_is_not_said_to_be_unwritten():
+    padded = sets(cache=lambda k, v: torch.cat([k, 0 * k[:1]]))
+    result = lab.check(Caching(padded), Caching(KEYS), randn(4, 16))
+    assert result.verdict == "inconclusive"
+    assert "another shape" in result.summary()
+    assert "never writes" not in result.summary()

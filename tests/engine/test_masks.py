@@ -81,3 +81,34 @@ def test_nothing_is_hidden_if_the_reference_has_one_length_only():
     result = lab.check(lambda x: spoilt(x @ weight), lambda x: x @ weight, randn(2, 8), mask=KEPT)
     assert result.verdict == "mismatch"
     assert any(note.startswith("mask:") for note in result.candidates[0].notes)
+
+
+@pytest.mark.parametrize(("side", "verdict"), [(0, "rounding"), (1, "mismatch")])
+def test_a_target_is_not_hidden_for_being_as_long_as_the_source(side, verdict):
+    def reference(source, kept, target):
+        return source.tanh(), target + (source * kept[..., None]).mean(1, keepdim=True)
+
+    def candidate(*inputs):
+        return [spoilt(y) if i == side else y for i, y in enumerate(reference(*inputs))]
+
+    inputs = randn(2, 8, 4), KEPT, randn(2, 8, 4, seed=1)
+    assert lab.check(candidate, reference, inputs, mask=KEPT).verdict == verdict
+
+
+def test_nothing_is_hidden_if_the_mask_could_be_of_either_side():
+    def reference(source, target):
+        return target + source.mean(1, keepdim=True)
+
+    inputs = randn(2, 8, 4), randn(2, 8, 4, seed=1)
+    result = lab.check(lambda *x: spoilt(reference(*x)), reference, inputs, mask=KEPT)
+    assert result.verdict == "mismatch"
+
+
+def test_a_mask_may_fit_only_the_inputs():
+    def by_rows(x, kept):
+        return torch.stack([row[own].sum(0) for row, own in zip(x, kept, strict=True)])
+
+    def reference(x, kept):
+        return (x * kept[..., None]).sum(1)
+
+    assert lab.check(by_rows, reference, (randn(2, 8, 4), KEPT), mask=KEPT)

@@ -102,7 +102,7 @@ def test_kernels_that_differ_only_at_padding_pass_under_a_mask_and_say_so_withou
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"mask": torch.ones(3, 7)}, "fits the first axes of no output"),
+        ({"mask": torch.ones(3, 7)}, "fits the first axes of no input"),
         ({"mask": torch.zeros(1, 24)}, "give 1 or True"),
         ({"gradients": "no"}, "True, False or None"),
     ],

@@ -96,6 +96,8 @@ class Layering:
         ports = {(self.trace.results.get(name), tap) for name, tap in self.seen.outputs.items()}
         forward, backward = [], dict[int, Site]()
         for value, found in sorted(self.found.matches.items()):
+            if value in self._unused:
+                continue
             tap, is_dump = found.tap, self.seen.is_dump
             site = Site(
                 f"{tap.name} as {self.called(value)}" if found.first else tap.name,
@@ -125,6 +127,14 @@ class Layering:
                     Site(name, gradient, actual, None, "gradient", forward=site, held=held),
                 )
         return [*forward, *backward.values()]
+
+    @cached_property
+    def _unused(self) -> set[int]:
+        """Matched values that lead to nothing judged. A dump is judged because it was given."""
+        if self.seen.is_dump or not self.seen.results:
+            return set()
+        ends = [*self.trace.results.values(), *(choice.scores for choice in self.trace.choices)]
+        return self.found.matches.keys() - self.tape.leading_to(ends)
 
     @property
     def unmatched(self) -> list[Tap]:

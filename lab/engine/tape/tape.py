@@ -16,6 +16,7 @@ from lab.arithmetic.internals import OpOverload, dispatch_modes, without_autocas
 from lab.arithmetic.mode import place_ops
 from lab.engine.budget.tables import keep_wide
 from lab.engine.tape.heap import release_heap
+from lab.errors import LabError, first_line
 
 Values = dict[int, Tensor]
 PRODUCTS = frozenset(("mm", "addmm", "bmm", "baddbmm", "convolution", "_grouped_mm"))
@@ -23,6 +24,10 @@ PRODUCTS = frozenset(("mm", "addmm", "bmm", "baddbmm", "convolution", "_grouped_
 # cache, but under a mode each piece has a cost of its own.
 _PROMOTED_AT_ONCE = 2**17, 2**21
 _SMALL = 2**14
+
+
+class ReplayError(LabError, RuntimeError):
+    """An op on the tape failed when it was run again, as one does that has no float64 kernel."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,6 +98,7 @@ class Tape:
     floats: set[int] = field(default_factory=set)
     activations: set[int] = field(default_factory=set)  # those that depend on an input
     tables: set[int] = field(default_factory=set)  # those that see no data: see `WideTables`
+    drawn_from: set[int] = field(default_factory=set)  # those that a random op read
 
     def between(self, known: Container[int], wanted: Iterable[int]) -> list[Node]:
         """The nodes that compute some values from the known ones, in order."""
@@ -105,6 +111,11 @@ class Tape:
                 found.add(node)
                 pending += node.reads
         return sorted(found, key=lambda node: node.position)
+
+    def leading_to(self, wanted: Iterable[int]) -> set[int]:
+        """The values that may bear on some. Indices and draws do so in ways that no node shows."""
+        ends = {*wanted, *self.drawn_from, *(self.producers.keys() - self.floats)}
+        return ends.union(*(node.reads for node in self.between((), ends)))
 
     @cached_property
     def readers(self) -> dict[int, list[Node]]:
@@ -134,6 +145,22 @@ class Tape:
         rows: slice | None = None,
     ) -> Values:
         """One node's results, by its own op or another in its place. `rows` cuts a product's."""
+        try:
+            return self._step(node, fetch, dtype, op, rows)
+        except RuntimeError as error:
+            said = first_line(error).rstrip(".")
+            raise ReplayError(
+                f"The lab cannot replay the reference's {node.name}: {said}."
+            ) from error
+
+    def _step(
+        self,
+        node: Node,
+        fetch: Callable[[int], Tensor],
+        dtype: torch.dtype,
+        op: Callable[..., Any] | None,
+        rows: slice | None,
+    ) -> Values:
         place_ops(node.scope)
         args, kwargs = node.arguments(fetch)
         if rows is not None:  # of the left operand, and of a bias that has as many

@@ -111,9 +111,11 @@ class Tracer(TorchDispatchMode):
         self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         call = Call(func, args, kwargs or {})
+        if _is_random(call):
+            self.tape.drawn_from.update(map(self.value_of, call.tensors()))
         if torch.Tag.inplace_view in func.tags or call.name in ("as_strided", "_reshape_alias"):
             self.value_of(args[0])  # the new view is found from its memory when it is next read
-            return call.run()
+            return self._run_in_place(call, [args[0]])
         if is_composite(func):  # only in inference mode
             with self:
                 return func.decompose(*call.args, **call.kwargs)
@@ -142,7 +144,7 @@ class Tracer(TorchDispatchMode):
         """An op in place is taped as one that works on copies."""
         for tensor in written:
             self._own(tensor)
-        results = call.run()
+        results = self._run_in_place(call, written)
         others = [t for t in tensors_in(results) if all(t is not w for w in written)]
         if _is_random(call):
             values = tuple(self._leaf(tensor.clone()) for tensor in (*others, *written))
@@ -161,6 +163,14 @@ class Tracer(TorchDispatchMode):
             memory.views = {(geometry, tensor.dtype): value}
         for tensor, value in zip(others, values, strict=False):
             self.bind(tensor, value)
+        return results
+
+    def _run_in_place(self, call: Call, changed: list[Tensor]) -> Any:
+        dense = [tensor for tensor in changed if tensor.layout == torch.strided]
+        sizes = [tensor.untyped_storage().nbytes() for tensor in dense]
+        results = call.run()
+        if call.name != "set" and sizes != [t.untyped_storage().nbytes() for t in dense]:
+            self.flaw = "the reference resizes a tensor in place"
         return results
 
     def _own(self, tensor: Tensor) -> None:

@@ -1,6 +1,7 @@
 """The tensors in any value: containers, dataclasses, and objects such as a key-value cache."""
 
 import dataclasses
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from copy import copy
 from enum import Enum
@@ -45,7 +46,8 @@ def is_object(value: Any) -> bool:
     if callable(value) or isinstance(value, Tensor | Enum | ModuleType):
         return False
     return any(
-        isinstance(part, Tensor | np.ndarray | list | dict | tuple) or hasattr(part, "__dict__")
+        isinstance(part, Tensor | np.ndarray | list | dict | tuple | deque)
+        or hasattr(part, "__dict__")
         for part in _attributes(value).values()
     )
 
@@ -54,7 +56,7 @@ def _parts(value: Any, name: str) -> dict[Any, tuple[str, Any]] | None:
     """What a value holds, each part with its name, by its key or attribute."""
     if isinstance(value, Mapping):
         return {key: (f"{name}[{key}]", part) for key, part in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | deque):
         return {key: (f"{name}[{key}]", part) for key, part in enumerate(value)}
     if _is_dataclass(value):
         keys = (field.name for field in dataclasses.fields(value) if hasattr(value, field.name))
@@ -91,19 +93,20 @@ def _rebuilt(
     if isinstance(value, tuple):
         make = getattr(value, "_make", type(value))
         return make(list(new.values())) if changed else value
-    if not changed and not isinstance(value, list | dict):
+    if not changed and not isinstance(value, list | dict | deque):
         return value
     if isinstance(value, Mapping) and not hasattr(value, "__setitem__"):
         return new
     duplicate = copy(value)
-    put = type(duplicate).__setitem__ if isinstance(value, Mapping | list) else object.__setattr__
+    is_indexed = isinstance(value, Mapping | list | deque)
+    put = type(duplicate).__setitem__ if is_indexed else object.__setattr__
     for key, part in changed.items():
         put(duplicate, key, part)
     return duplicate
 
 
 def _is_container(value: Any) -> bool:
-    return isinstance(value, Mapping | list | tuple) or _is_dataclass(value)
+    return isinstance(value, Mapping | list | tuple | deque) or _is_dataclass(value)
 
 
 def _is_dataclass(value: Any) -> bool:

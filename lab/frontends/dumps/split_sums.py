@@ -41,12 +41,25 @@ def split_sums(region: TapeRegion) -> Iterator[SplitSum]:
         rows = expected.any(1).nonzero()[:, 0]  # a masked row is all zeros
         rows = rows[:: max(len(rows) * weight.shape[1] // T.sample, 1)]
         for count in (count for count in _COUNTS if len(weight) % count == 0):
-            parts = _parts(x[rows], weight, count)
-            rounding = sum(round_to(part, storage.name) - part for part in parts)
-            slope, error = regression(actual[rows], expected[rows] + rounding, expected[rows], 0)
-            if abs(slope - 1) < T.significant * error < slope:
+            errors = _errors(_parts(x[rows], weight, count), storage.name)
+            if any(_shows(error, actual[rows], expected[rows]) for error in errors):
                 yield SplitSum(node.results[0], count, _size(x, weight, count))
                 break
+
+
+def _errors(parts: Iterator[Tensor], storage: str) -> tuple[Tensor, Tensor]:
+    """That of rounding the parts, and that of also adding them in turn, which few results show."""
+    exact = rounded = running = torch.zeros((), dtype=torch.float64)
+    for part in parts:
+        stored = round_to(part, storage)
+        exact, rounded = exact + part.double(), rounded + stored.double()
+        running = round_to(running + stored, storage)
+    return rounded - exact, running - exact
+
+
+def _shows(error: Tensor, actual: Tensor, expected: Tensor) -> bool:
+    slope, uncertainty = regression(actual, expected + error, expected, 0)
+    return abs(slope - 1) <= T.significant * uncertainty < slope
 
 
 def _last_products(region: TapeRegion) -> Iterator[Node]:

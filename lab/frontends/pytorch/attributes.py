@@ -38,7 +38,7 @@ class Counterpart:
 
 
 class AttributeState:
-    """What one call of the reference leaves in plain attributes."""
+    """What one call of the reference leaves in plain attributes, and in buffers that it grows."""
 
     def __init__(self, reference: Definition, seed: int) -> None:
         held = reference.modules.attributes()
@@ -46,7 +46,8 @@ class AttributeState:
             reference, wanted=(), upstream={}, on_return=lambda _: None, copied=held.keys()
         )
         self._seed = seed
-        self.written = self._left_by(reference.function)
+        self._left = self._left_by(reference.function)
+        self.written = {name: t for name, t in self._left.items() if name not in reference.state}
 
     def counterparts(self, held: Mapping[str, Tensor], mask: Mask) -> dict[str, Counterpart]:
         """By value among what the candidate wrote, in any name and layout, or else by name."""
@@ -69,15 +70,17 @@ class AttributeState:
 
     @cached_property
     def names(self) -> list[str]:
-        """Those that hold data, or that a second call changes again. The rest are tables."""
-        if not self.written:
-            return []
+        """The attributes that are state."""
+        return [name for name in self.written if name not in self.tables]
+
+    @cached_property
+    def tables(self) -> set[str]:
+        """What it memoises: tensors that hold no data, and that a second call leaves alone."""
         with suppress(Exception):  # with no tape or no second call, none is known to be a table
-            if tables := self.written.keys() - self._holding_data():
+            if self._left and (tables := self._left.keys() - self._holding_data()):
                 again = self._left_by(twice(self._reference.function))
-                tables = {name for name in tables if is_same(self.written[name], again[name])}
-            return [name for name in self.written if name not in tables]
-        return list(self.written)
+                return {name for name in tables if is_same(self._left[name], again[name])}
+        return set()
 
     def is_read(self, name: str) -> bool:
         """Whether the next call's outputs depend on an attribute."""
@@ -107,9 +110,13 @@ class AttributeState:
         left = dict[str, Tensor]()
 
         def note(after: Aftermath) -> None:
-            left.update(
-                {name: tensor.detach().clone() for name, tensor in after.attributes.items()}
-            )
+            before = self._reference.state
+            grown = {
+                n: t
+                for n, t in after.tensors.items()
+                if n in before and t.numel() > before[n].numel()
+            }
+            left.update({n: t.detach().clone() for n, t in {**grown, **after.attributes}.items()})
 
         run = replace(self._reference, function=function, select=lambda _: {}, on_return=note)
         in_float64(run.without_copies, self._seed)
@@ -117,13 +124,13 @@ class AttributeState:
 
     def _holding_data(self) -> set[str]:
         """One whole number is taken for a length, such as that of a table."""
-        wanted = [state_name(name) for name in self.written]
+        wanted = [state_name(name) for name in self._left]
         run = replace(self._reference, select=lambda _: {}, wanted=wanted)
         found = trace(run.traceable(Mask()), self._seed)
         data = found.tape.activations - found.tape.tables
         return {
             name
-            for name, tensor in self.written.items()
+            for name, tensor in self._left.items()
             if found.results[state_name(name)] in data
             and (tensor.is_floating_point() or tensor.numel() > 1)
         }

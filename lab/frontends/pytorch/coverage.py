@@ -22,6 +22,8 @@ from lab.results import Cause, Entry, gradient_name, role_of, state_name
 from lab.results.ledger import waived
 
 _FORWARD_ONLY = "gradients=False"
+_UNWRITTEN = "only the reference writes it"
+_OTHER_SHAPE = "the candidate keeps it in another shape"
 _DETACHED = Cause(
     name="missing_gradient",
     text="its outputs are detached, or computed under no_grad",
@@ -36,7 +38,7 @@ def remarks_on(trial: Trial, judged: Mapping[str, Tensor]) -> Remarks:
     if trial.mask.kept is not None:
         entries.append(waived("masked positions", "mask"))
     further = []
-    if unwritten := [entry.name for entry in writes if entry.status == "open"]:
+    if unwritten := [entry.name for entry in writes if entry.reason == _UNWRITTEN]:
         text = f"it never writes {unwritten[0].removeprefix('new(').removesuffix(')')}"
         fix = "Write it as the reference does, or ignore it if it is only scratch space."
         further.append(Cause(name="missing_write", text=text, fix=fix))
@@ -77,10 +79,11 @@ def _outputs(trial: Trial) -> Iterator[Entry]:
 def _writes(trial: Trial, judged: Mapping[str, Tensor]) -> Iterator[Entry]:
     """Those that only one side makes. A write that is returned is judged as that output."""
     for name in trial.reference_writes:
-        if state_name(name) not in judged:
-            yield _open(state_name(name), "only the reference writes it")
+        if state_name(name) not in judged and not trial.is_memoised(name):
+            yield _open(state_name(name), _UNWRITTEN)
     for name in trial.unpaired_attributes:
-        yield _open(state_name(name), "only the reference writes it")
+        is_unlike = name in trial.run.attributes
+        yield _open(state_name(name), _OTHER_SHAPE if is_unlike else _UNWRITTEN)
     for name in trial.inputs.plain:
         before, after = trial.inputs.tensors[name], trial.run.results.get(state_name(name))
         is_written = (

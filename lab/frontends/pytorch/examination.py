@@ -19,7 +19,7 @@ from lab.engine.layers.end_to_end import EndToEnd
 from lab.engine.layers.layering import Layering, Observed
 from lab.engine.layers.position_tables import PositionTable, position_tables
 from lab.engine.tape.lineage import lineage_since
-from lab.engine.tape.tape import Piece
+from lab.engine.tape.tape import Piece, ReplayError
 from lab.engine.tape.trace import Trace, UntraceableError, trace
 from lab.engine.thresholds import THRESHOLDS as T
 from lab.errors import LabError, first_line
@@ -52,7 +52,8 @@ def examine_trial(
             needs_tape = has_regions or tables or any(c.tap for c in found.choices)
             if needs_tape and trial.corresponds(_shapes(found)):
                 return _on_tape(trial, found, tables, progress, explain)
-    except UntraceableError as why:
+    except (UntraceableError, ReplayError) as error:
+        why = error if isinstance(error, UntraceableError) else "its ops cannot be replayed"
         if _is_model(trial):
             entry = Entry(
                 name="its layers", status="exempt", reason=str(why), allowance="judged_together"

@@ -1,8 +1,7 @@
 """The modules behind a callable: finding them, swapping their state, and leaving no trace."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from copy import copy
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from itertools import islice
 from typing import Any, TypeVar
@@ -23,6 +22,7 @@ from lab.engine.tape import trees
 from lab.errors import LabError
 from lab.frontends.pytorch.arguments import is_same
 from lab.frontends.pytorch.devices import on_cpu
+from lab.frontends.pytorch.holders import Slot, restored, slots
 from lab.frontends.pytorch.offloading import bypass_hooks, frozen_if_offloaded, offloaded
 from lab.frontends.pytorch.references import referred
 
@@ -66,7 +66,7 @@ class Modules(nn.Module):
         return {unwrapped(n): t for n, t in tensors if not (t.is_floating_point() or t.is_meta)}
 
     def attributes(self) -> dict[str, Tensor]:
-        """The tensors in plain attributes and their containers, and in buffers that were empty."""
+        """The tensors in plain attributes, containers and helpers, and buffers that were empty."""
         with without_function_modes():
             found = {
                 path: tensor
@@ -110,15 +110,14 @@ class Modules(nn.Module):
 
         return written
 
-    def _holders(self) -> Iterator[tuple[dict[str, Any], str, str, Any]]:
-        """Each attribute that could hold tensors: its dict, its key there, its name and value."""
+    def _holders(self) -> Iterator[Slot]:
+        """Each attribute that could hold tensors."""
+        seen = set[int]()
         for path, module in islice(self.named_modules(), 1, None):
             late = (k for k, _ in module._buffers.items() if f"{path}.{k}" not in self._declared)
             plain = (key for key in vars(module) if key not in _BUILT_IN)
             for holder, keys in (vars(module), plain), (module._buffers, late):
-                for key in keys:
-                    if isinstance(holder[key], Tensor | list | tuple | dict):
-                        yield holder, key, f"{unwrapped(path) or 'self'}.{key}", holder[key]
+                yield from slots(holder, keys, unwrapped(path) or "self", seen)
 
     def floats(self) -> set[Tensor]:
         """The same tensors as they are held, which may be without values."""
@@ -217,26 +216,9 @@ class Modules(nn.Module):
             for parameter, gradient in gradients:
                 parameter.grad = gradient
 
-    @contextmanager
-    def _attributes_kept(self) -> Iterator[None]:
-        containers: list[Any] = [
-            value
-            for module in self.modules()
-            for value in (vars(module), *vars(module).values())
-            if isinstance(value, dict | list | set)
-        ]
-        saved = [copy(container) if container else () for container in containers]
-        try:
-            yield
-        finally:
-            for container, before in zip(containers, saved, strict=True):
-                if list(map(id, _members(container))) != list(map(id, _members(before))):
-                    container.clear()
-                    (container.extend if isinstance(container, list) else container.update)(before)
+    def _attributes_kept(self) -> AbstractContextManager[None]:
+        held = [vars(module) for module in self.modules() if module is not self]
+        return restored(held)
 
     def _tensors(self) -> list[tuple[str, Tensor]]:
         return [*self.named_parameters(), *self.named_buffers()]
-
-
-def _members(container: Any) -> Any:
-    return container.values() if isinstance(container, dict) else container

@@ -14,19 +14,24 @@ from lab.engine.budget.reference import in_float64
 from lab.engine.tape.masks import Axes, Mask, Resized
 from lab.frontends.pytorch.arguments import Inputs
 from lab.frontends.pytorch.definition import Aftermath, Definition
+from lab.frontends.pytorch.devices import on_cpu
 from lab.frontends.pytorch.modules import Modules
 from lab.frontends.pytorch.outputs import Outputs, pair_outputs
 from lab.results import gradient_name, role_of, state_name
 
 _CHOICES = 16  # of further inputs to resize, each of which may cost three runs that fail
+_GROUPS = 64  # of inputs to resize without the others, each of which may cost a run
 _UNKNOWN = (
-    "mask: nothing is left out, since the reference runs on no other number of positions that "
-    "would show which axes hold them."
+    "mask: nothing is left out, since no run of the reference on another number of positions "
+    "shows which axes hold them."
 )
 
 
 class Resizing:
-    """An input holds positions if its first axes are the mask's, or the reference needs it to."""
+    """An input holds positions if its first axes are the mask's, or the reference needs it to.
+
+    One that can keep its length when the others change, as a decoder's can, holds other positions.
+    """
 
     def __init__(
         self, mask: Mask, reference: Callable[..., Any], inputs: Inputs, seed: int
@@ -54,9 +59,42 @@ class Resizing:
         if readings[0] == readings[1]:
             del readings[1]
         for further in islice(self._further_inputs(readings[0]), _CHOICES):
-            if found := [run for axes in readings if (run := self._first_run(axes, further))]:
-                return found[0] if len(found) == 1 else None
+            runs = [(axes, run) for axes in readings if (run := self._first_run(axes, further))]
+            if runs:
+                return self._narrowed(*runs[0], further) if len(runs) == 1 else None
         return None
+
+    def _narrowed(
+        self, axes: Mapping[str, Axes], whole: Resized, further: Collection[str]
+    ) -> Resized | None:
+        """The run that resizes only the mask's own inputs, if just one group can be those."""
+        tensors, kept = self._inputs.tensors, self.mask.kept
+        assert kept is not None
+        padded = {name for name in axes if _shows_padding(tensors[name], axes[name], kept)}
+        data = {n for n in axes if n not in padded or len(tensors[n].detach().unique()) > 2}
+        if len(data) < 2 or self._is_attention(data):
+            return whole
+        free = [name for name in tensors if name in {*axes, *further} - padded]
+        groups = (set(each) for n in range(len(free) + 1) for each in combinations(free, n))
+        found, tried = list[tuple[set[str], Resized]](), 0
+        for group in groups:
+            if data.isdisjoint(group | padded) or any(known <= group for known, _ in found):
+                continue
+            staying = set(free) - group
+            if run := self._run(axes, further, whole.sizes, staying) if staying else whole:
+                found.append((group, run))
+            if len(found) > 1 or (tried := tried + 1) > _GROUPS:
+                return None
+            if found and not data.isdisjoint(padded):
+                break
+        return found[0][1]
+
+    def _is_attention(self, names: Collection[str]) -> bool:
+        """A kernel on queries, keys and values has no layers, so its mask is meant for its rows."""
+        floats = [name for name in names if self._inputs.tensors[name].is_floating_point()]
+        return len(floats) >= 3 and not any(
+            Modules(self._reference, self._inputs.others).children()
+        )
 
     def _plain_inputs(self) -> dict[str, Tensor]:
         tensors = self._inputs.tensors.items()
@@ -81,14 +119,26 @@ class Resizing:
         larger = [size + (axis + 1) * (size > 1) for axis, size in enumerate(batch)]
         shorter = length - 1 if length > 2 else 3 * length - 2
         for sizes in (*larger, shorter), (*batch, shorter), (*batch, 2 * length):
-            inputs = dict(self._inputs.tensors)
-            for name, tensor in self._plain_inputs().items():
-                inputs[name] = self._resized(tensor, axes.get(name, ()), sizes, name in further)
-            try:
-                return Resized(sizes, inputs, self._shapes(inputs))
-            except Exception:  # a reference owes us only the sizes that it was given
-                continue
+            if run := self._run(axes, further, sizes):
+                return run
         return None
+
+    def _run(
+        self,
+        axes: Mapping[str, Axes],
+        further: Collection[str],
+        sizes: tuple[int, ...],
+        staying: Collection[str] = (),
+    ) -> Resized | None:
+        """The inputs that are `staying` follow the batch, and keep their length."""
+        inputs = dict(self._inputs.tensors)
+        for name, tensor in self._plain_inputs().items():
+            own = (*sizes[:-1], self._sizes[-1]) if name in staying else sizes
+            inputs[name] = self._resized(tensor, axes.get(name, ()), own, name in further)
+        try:
+            return Resized(sizes, inputs, self._shapes(inputs))
+        except Exception:  # a reference owes us only the sizes that it was given
+            return None
 
     def _resized(
         self, tensor: Tensor, axes: Axes, sizes: Sequence[int], is_further: bool
@@ -128,6 +178,19 @@ class Resizing:
         run = replace(run, copied=modules.attributes().keys())
         in_float64(run.without_copies, self._seed)
         return shapes
+
+
+def _shows_padding(tensor: Tensor, axes: Axes, kept: Tensor) -> bool:
+    """Whether an input is alike at all hidden positions and not at the others, as a mask is."""
+    leading = tuple(dict.fromkeys(axes))
+    rows = on_cpu(tensor).detach().movedim(leading, tuple(range(len(leading))))
+    rows, kept = rows.reshape(kept.numel(), -1), kept.flatten()
+    is_filler = (rows == rows[~kept][0]).all(1)
+    if not is_filler[~kept].all():
+        return False
+    # One hidden position is like itself in any input, which says something only of a mask.
+    is_telling = int((~kept).sum()) > 1 or len(rows.unique()) == 2
+    return is_telling and not is_filler[kept].all()
 
 
 def notes_on_mask(mask: Mask) -> list[str]:

@@ -39,10 +39,11 @@ def examine_thoroughly(new_trial: NewTrial, progress: Progress) -> Examination:
     """Examine a trial, and another if a weight was paired wrongly or the layers were hidden."""
     trial = new_trial()
     seen = *trial.run.outputs.tensors.values(), *(tap.value for tap in trial.run.taps)
+    seen += tuple(trial.inputs.tensors.values())
     if trial.mask.kept is not None and not any(trial.mask.possible_axes(t.shape) for t in seen):
         raise LabError(
-            f"mask: its shape {tuple(trial.mask.kept.shape)} fits the first axes of no output "
-            "and no layer. Give one value for each position of the inputs."
+            f"mask: its shape {tuple(trial.mask.kept.shape)} fits the first axes of no input, "
+            "output or layer. Give one value for each position of the inputs."
         )
     found, afterwards = examine_trial(trial, progress), progress.part(1, 1)
     found = _with_next_call_tested(trial, with_sums_tested(trial, found), new_trial)

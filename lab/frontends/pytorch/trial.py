@@ -201,6 +201,9 @@ class Trial:
         for name, before in (self.inputs.tensors | weights).items():
             if (key := state_name(name)) not in shared:
                 continue
+            if shapes[key] != shared[key].shape and self.is_memoised(name):
+                del shared[key]
+                continue
             left_alone = is_same(before, shared[key]), is_same(before, updated(key))
             # An input may be scratch space, and a function may refer to a module and not run it.
             is_scratch = bool(self._outputs) and name in self.inputs.plain
@@ -209,6 +212,18 @@ class Trial:
             if all(left_alone) or (any(left_alone) and (is_scratch or name in self._optional)):
                 del shared[key]
         return shared
+
+    def is_memoised(self, name: str) -> bool:
+        """Whether a buffer is a table that the reference grows, or else that the candidate does."""
+        if name not in self.state:
+            return False
+        try:
+            if name in self.reference_writes:
+                return name in self.attributes.tables
+            own = self.candidate.in_place_of(self.definition, self.candidate.state)
+            return self.sources[name].names[0] in AttributeState(own, self.seed).tables
+        except Exception:  # a candidate owes us only its own dtype
+            return False
 
     def corresponds(self, shapes: Mapping[str, torch.Size]) -> bool:
         """Whether both sides return the same tensors, in the same shapes."""
