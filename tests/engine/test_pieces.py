@@ -48,3 +48,34 @@ def test_dumps_of_a_product_in_many_parts_pass_and_as_large_an_error_does_not(bu
         exact = linear(x.float(), weight.float(), bias.float())
         y = (exact + (y - exact).roll(1, 0)).bfloat16()
     assert lab.check({"0": y, "output": y.tanh()}, reference, x).verdict == verdict
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "rounding"), (1.03, "mismatch")])
+def test_a_few_results_show_parts_that_were_added_in_order(factor, verdict):
+    reference, x = stack(256, 32).bfloat16(), randn(12, 256).detach().bfloat16()
+    weight, bias = copy.deepcopy(reference[0]).requires_grad_(False).parameters()
+    y = factor * (sum(map(linear, x.chunk(64, 1), weight.chunk(64, 1))) + bias)
+    assert lab.check({"0": y, "output": y.tanh()}, reference, x).verdict == verdict
+
+
+class Looped(torch.nn.Module):
+    """Each call of its layers gives nearly what the one before did."""
+
+    def __init__(self):
+        super().__init__()
+        self.block = stack(32, 32, 32)
+
+    def forward(self, x):
+        for _ in range(5):
+            x = x + 0.04 * self.block(x)
+        return x
+
+
+@pytest.mark.parametrize("culprit", [None, "block.2"])
+def test_calls_that_the_reference_repeats_too_are_paired_in_order(culprit):
+    model = Looped().bfloat16()
+    if culprit:
+        model.block[2].register_forward_hook(lambda _, __, y: 1.1 * y)
+    x = randn(2, 8, 32).detach().bfloat16()
+    result = lab.check(model, Looped(), x, gradients=False)
+    assert (bool(result), result.culprit) == (culprit is None, culprit), result

@@ -151,11 +151,18 @@ class Layering:
 
     @cached_property
     def _namesakes(self) -> dict[int, Tap]:
-        taps = numbered([tap for tap in self.seen.taps if tap.is_layer])
-        pairs = pair_names(taps, self.trace.layers, lone=False).pairs
-        named = {self.trace.layers[layer]: taps[name] for name, layer in reversed(pairs)}
+        layers = [tap for tap in self.seen.taps if tap.is_layer]
+        # Calls that the reference makes one by one too are no pieces, and keep their numbers.
+        calls = {tap for _, tap in self._by_name([tap for tap in layers if not tap.parts])}
+        taps = [tap for tap in layers if not (tap.parts and calls.issuperset(tap.parts))]
+        named = dict(reversed(self._by_name(taps)))
         last = {name: tap for name, tap in self.seen.outputs.items() if self._is_last(name)}
         return named | {self.trace.results[name]: tap for name, tap in last.items()}
+
+    def _by_name(self, taps: Sequence[Tap]) -> list[tuple[int, Tap]]:
+        named = numbered(taps)
+        pairs = pair_names(named, self.trace.layers, lone=False).pairs
+        return [(self.trace.layers[layer], named[name]) for name, layer in pairs]
 
     def _in_the_same_place(self) -> Iterator[Match]:
         """An unmatched layer and an unmatched product, if they alone have their input and shape.
