@@ -15,7 +15,7 @@ from torch import Tensor
 from lab.engine.tape.layouts import Layout, Sketch, Sketches, distance, layouts, sketch
 from lab.engine.tape.masks import Mask
 from lab.engine.tape.tape import PRODUCTS
-from lab.engine.tape.taps import Tap
+from lab.engine.tape.taps import Tap, numbered
 from lab.engine.tape.trace import Trace
 from lab.engine.thresholds import THRESHOLDS as T
 
@@ -64,6 +64,7 @@ class TapIndex:
         self._searches = Counter[Hashable]()
         self.named = dict(self._trusted(named))
         self._due = {tap: value for value, tap in sorted(self.named.items(), reverse=True)}
+        self._earliest = dict(self._later_calls()) | self._due
 
     def could_hold(self, value: int) -> bool:
         is_sized = self.shapes[value].numel() in self._by_size
@@ -142,7 +143,7 @@ class TapIndex:
             return
         for index, gap in self._sized[size].nearest_first(own):
             tap = self._by_size[size][index]
-            is_due = self._is_whole(tap) and self._due.get(tap, 0) <= value
+            is_due = self._is_whole(tap) and self._earliest.get(tap, 0) <= value
             if is_due and self._better_place(tap, gap) is None:
                 yield Match(value, tap, plain, gap)
 
@@ -151,7 +152,7 @@ class TapIndex:
 
         def fits(tap: Tap) -> bool:
             has_rows = tap.value.shape[:-1].numel() == rows and self._size_left(tap) >= size
-            return (has_rows or tap.value.numel() == size) and self._due.get(tap, 0) <= value
+            return (has_rows or tap.value.numel() == size) and self._earliest.get(tap, 0) <= value
 
         if size < 4 * T.few:
             return
@@ -193,6 +194,27 @@ class TapIndex:
 
     def _could_match(self, tap: Tap) -> bool:
         return self._size_left(tap) in self._free_sketches
+
+    def _later_calls(self) -> Iterator[tuple[Tap, int]]:
+        """A tap that is like its namesake is no value of the call before, however like it is."""
+        layers, sketches = self.trace.layers, self.trace.sketches
+        for name, tap in numbered([tap for tap in self.order if not tap.parts]).items():
+            label, _, call = name.rpartition("#")
+            value = layers.get(name, -1)
+            if not (call.isdigit() and value in sketches) or self.shapes[value] != tap.value.shape:
+                continue
+            before = layers.get(label if call == "2" else f"{label}#{int(call) - 1}", value)
+            if before < value and distance(sketches[value], self._sketches[tap]) <= T.tight_most:
+                yield tap, self._end_of_call(before, value) + 1
+
+    def _end_of_call(self, start: int, limit: int) -> int:
+        """The last value of the submodule's call that made one, if that ends before the limit."""
+        producers = self.trace.tape.producers
+        scope = f"{producers[start].scope}." if start in producers else "."
+        for value in range(start, limit):
+            if value in producers and not f"{producers[value].scope}.".startswith(scope):
+                return max(value - 1, start)
+        return start
 
     def _trusted(self, named: Mapping[int, Tap]) -> Iterator[tuple[int, Tap]]:
         """A name is not, if its tap is much nearer to a value that no other tap accounts for.
