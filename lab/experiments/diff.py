@@ -139,8 +139,9 @@ def _compare(
     right = Side(expected, replace(hints, dtype=dtype, other_side=_path_of(actual)))
     waived = left.choose(request.actual_subtree, "actual_subtree")
     waived += right.choose(request.expected_subtree, "expected_subtree")
-    left.name_columns_like(right)
-    right.name_columns_like(left)
+    for side, other in ((left, right), (right, left)):
+        side.name_columns_like(other)
+        side.split_rows_like(other)
     waivers = Waivers.of(request.ignore)
     pairing, literal_names = split_literals(left, right)
     pairing, ignored = apply_waivers(pairing, left, right, waivers)

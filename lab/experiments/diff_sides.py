@@ -167,6 +167,18 @@ class Side:
             if title or cells != [*map(str, range(len(cells)))]:
                 self.contents.literals[title or "labels"] = cells
 
+    def split_rows_like(self, other: "Side") -> None:
+        """Lists of one length become a tensor each, where the other side's lists are ragged."""
+        for name in [name for name in self.tensors if name in self.contents.numbers]:
+            prefix = f"{name}." if name else ""
+            is_ragged = f"{prefix}0" in other.tensors and name not in other.tensors
+            if is_ragged and self.tensors[name].ndim > 1:
+                for place, row in enumerate(self.tensors.pop(name)):
+                    self.contents.add(part := f"{prefix}{place}", row)
+                    self.contents.numbers.add(part)
+                    if name in self.text:
+                        self.text[part] = self.text[name]
+
     def weight(self, name: str) -> str:
         """The name that a weight's copies share, in a folder's model files. It is empty if none."""
         return self.contents.weights.get(self._given_as.get(name, name), "")

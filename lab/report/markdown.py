@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
+from lab.files.layout import listed
 from lab.report.sections import by_gravity, ledger_summary, overview
 from lab.report.style import SYMBOLS
 from lab.report.tables import for_reading, summary_table
@@ -37,6 +38,9 @@ def _problems(result: Result) -> Iterator[str]:
         if outcome.verdict is not Verdict.ROUNDING:
             clauses = filter(None, (outcome.reason, *(cause.text for cause in outcome.causes[:1])))
             yield sentence(f"{outcome.label}: {'; '.join(clauses) or outcome.verdict}")
+        failed = [tensor.name for tensor in outcome.tensors if tensor.verdict is Verdict.MISMATCH]
+        if len(failed) > 1:
+            yield f"Mismatches of {outcome.label}: {listed(failed, _ROWS)}."
         if any(entry.status != "judged" for entry in outcome.ledger):
             yield f"Ledger of {outcome.label}: {ledger_summary(outcome)}"
     yield from result.notes

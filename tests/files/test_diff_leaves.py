@@ -258,3 +258,15 @@ def test_a_rounded_metric_that_has_levelled_off_is_in_doubt(sides):
     assert verdict(0.6932, 0.6931, [0.6931, 0.6933]) == "inconclusive"
     assert verdict(0.6935, 0.6931, [0.6931, 0.6933]) == "mismatch"
     assert verdict(0.002, 0.001, [0.1, 0.01]) == "mismatch"
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_list_that_stops_early_is_a_mismatch_in_its_row(sides, holder, order):
+    result = diff_leaves(sides, holder, *[[[1, 2], [3]], [[1, 2], [3, 4]]][::order])
+    assert [name.removeprefix("t/") for name in wrong(result)] == ["v.1"]
+
+
+def test_a_markdown_report_names_each_tensor_that_fails():
+    result = lab.diff({"first": -X, "second": -X}, {"first": X, "second": X})
+    assert "second" in result.to_markdown()
