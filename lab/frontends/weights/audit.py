@@ -10,11 +10,12 @@ import numpy as np
 from lab.files.layout import Array
 from lab.frontends.weights import names
 from lab.frontends.weights.causes import explain
+from lab.frontends.weights.compressed_configs import as_configured
 from lab.frontends.weights.configs import compare_model_configs
 from lab.frontends.weights.conventions import grouped
 from lab.frontends.weights.declared import as_declared, unused_format
 from lab.frontends.weights.findings import Finding
-from lab.frontends.weights.loaders import as_configured, compare_configs
+from lab.frontends.weights.loaders import compare_configs
 from lab.frontends.weights.metadata import compare_metadata
 from lab.frontends.weights.places import Places, find_places
 from lab.frontends.weights.rescaling import with_moved_scales
