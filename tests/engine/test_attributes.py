@@ -159,3 +159,30 @@ def test_a_cache_of_another_shape_is_not_said_to_be_unwritten():
     assert result.verdict == "inconclusive"
     assert "another shape" in result.summary()
     assert "never writes" not in result.summary()
+
+
+class Attending(nn.Module):
+    """Its cache grows, or has slots through which it moves by `step`."""
+
+    def __init__(self, step=None):
+        super().__init__()
+        torch.manual_seed(0)
+        self.key, self.step, self.filled = nn.Linear(16, 16), step, 0
+        self.cache = None
+        if step is not None:
+            self.register_buffer("slots", torch.zeros(2, 16, 16), persistent=False)
+
+    def forward(self, x):
+        keys = self.key(x)
+        if self.step is None:
+            keys = self.cache = keys if self.cache is None else torch.cat([self.cache, keys], 1)
+        else:
+            self.slots[:, self.filled : self.filled + 3] = keys
+            keys, self.filled = self.slots[:, : self.filled + 3], self.filled + self.step
+        return nn.functional.scaled_dot_product_attention(x, keys, keys)
+
+
+@pytest.mark.parametrize(("step", "verdict"), [(3, "rounding"), (0, "inconclusive")])
+def test_a_cache_of_slots_must_advance(step, verdict):
+    result = lab.check(Attending(step), Attending(), randn(2, 3, 16), gradients=False)
+    assert result.verdict == verdict

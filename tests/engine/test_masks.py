@@ -112,3 +112,16 @@ def test_a_mask_may_fit_only_the_inputs():
         return (x * kept[..., None]).sum(1)
 
     assert lab.check(by_rows, reference, (randn(2, 8, 4), KEPT), mask=KEPT)
+
+
+def test_a_mask_may_be_that_of_each_next_token():
+    def reference(logits, ids):
+        return logits[:, :-1].log_softmax(-1).gather(-1, ids[:, 1:, None])[..., 0]
+
+    def checked(zeroed, mask):
+        inputs = randn(2, 8, 32), torch.arange(16).view(2, 8)
+        return lab.check(lambda *both: reference(*both) * zeroed, reference, inputs, mask=mask)
+
+    assert checked(KEPT[:, 1:], KEPT[:, 1:])
+    assert checked(KEPT[:, 1:].roll(-1), KEPT[:, 1:]).verdict == "mismatch"
+    assert "mask[..., 1:]" in " ".join(checked(KEPT[:, 1:], KEPT).candidates[0].notes)

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lab.arithmetic.calls import tensors_in
+from lab.arithmetic.internals import pytree
 from lab.engine.budget.reference import in_float64
 from lab.engine.judge.measures import relative_error
 from lab.engine.tape.layouts import Layout, layouts
@@ -78,7 +80,7 @@ class AttributeState:
         """What it memoises: tensors that hold no data, and that a second call leaves alone."""
         with suppress(Exception):  # with no tape or no second call, none is known to be a table
             if self._left and (tables := self._left.keys() - self._holding_data()):
-                again = self._left_by(twice(self._reference.function))
+                again = self._left_by(_twice(self._reference.function))
                 return {name for name in tables if is_same(self._left[name], again[name])}
         return set()
 
@@ -93,14 +95,14 @@ class AttributeState:
             modules.set_attributes({name: (tensor + step).to(tensor.dtype)})
 
         try:
-            disturbed = self._outputs(twice(self._reference.function, disturb))
+            disturbed = self._outputs(_twice(self._reference.function, disturb))
         except (IndexError, RuntimeError):
             return True
         return not all(is_same(disturbed[key], t) for key, t in self._second_outputs.items())
 
     @cached_property
     def _second_outputs(self) -> dict[str, Tensor]:
-        return self._outputs(twice(self._reference.function))
+        return self._outputs(_twice(self._reference.function))
 
     def _outputs(self, function: Callable[..., Any]) -> dict[str, Tensor]:
         run = replace(self._reference, function=function, select=lambda outputs: outputs.tensors)
@@ -136,12 +138,30 @@ class AttributeState:
         }
 
 
-def twice(function: Callable[..., Any], between: Callable[[], None] = lambda: None) -> Any:
+def _twice(function: Callable[..., Any], between: Callable[[], None] = lambda: None) -> Any:
     """A function that gives the results of a second call on the same inputs."""
 
     def second_call(*args: Any, **kwargs: Any) -> Any:
         function(*args, **kwargs)
         between()
+        return function(*args, **kwargs)
+
+    return WithModules(second_call, dict(referred(function)))
+
+
+def after_another_call(function: Callable[..., Any]) -> Any:
+    """A function that is first called on other data, which a cache that never advances forgets."""
+
+    def second_call(*args: Any, **kwargs: Any) -> Any:
+        data = next(tensors_in((*args, *kwargs.values())), None)
+
+        def changed(tensor: Tensor) -> Tensor:
+            if tensor is not data or not tensor.ndim or tensor.dtype is torch.bool:
+                return tensor
+            return tensor.roll(1, -1) if tensor.is_floating_point() else tensor // 2
+
+        other_args, other_kwargs = pytree.tree_map_only(Tensor, changed, (args, kwargs))
+        function(*other_args, **other_kwargs)
         return function(*args, **kwargs)
 
     return WithModules(second_call, dict(referred(function)))

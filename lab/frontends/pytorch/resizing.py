@@ -40,8 +40,7 @@ class Resizing:
         self._outputs = Outputs({})
         self.mask = Mask(mask.kept)
         if mask.kept is not None and not mask.kept.all():
-            self._sizes = tuple(mask.kept.shape)
-            self.mask = Mask(mask.kept, self._unambiguous())
+            self.mask = Mask(mask.kept, self._for(mask.kept) or self._for_next_tokens(mask.kept))
 
     def named_like(self, outputs: Outputs) -> Mask:
         """The mask, for a candidate that has these outputs under names of its own."""
@@ -52,8 +51,16 @@ class Resizing:
         shapes |= {name: tensor.shape for name, tensor in paired.items()}
         return replace(self.mask, resized=replace(resized, shapes=shapes))
 
-    def _unambiguous(self) -> Resized | None:
+    def _for_next_tokens(self, kept: Tensor) -> Resized | None:
+        """A mask for scores of each next token has one position fewer than the inputs."""
+        if any(Mask(kept).possible_axes(t.shape) for t in self._plain_inputs().values()):
+            return None
+        run = self._for(torch.cat([torch.ones_like(kept[..., :1]), kept], -1))
+        return replace(run, sizes=(*run.sizes[:-1], run.sizes[-1] - 1)) if run else None
+
+    def _for(self, kept: Tensor) -> Resized | None:
         """With as many heads as tokens, an input fits two ways, and just one of them must do."""
+        self.mask, self._sizes = Mask(kept), tuple(kept.shape)
         possible = {n: self.mask.possible_axes(t.shape) for n, t in self._plain_inputs().items()}
         readings = [{n: axes[i] for n, axes in possible.items() if axes} for i in (0, -1)]
         if readings[0] == readings[1]:
@@ -194,5 +201,13 @@ def _shows_padding(tensor: Tensor, axes: Axes, kept: Tensor) -> bool:
 
 
 def notes_on_mask(mask: Mask) -> list[str]:
-    is_idle = mask.kept is not None and not mask.kept.all() and mask.resized is None
-    return [_UNKNOWN] if is_idle else []
+    if mask.kept is None or mask.kept.all():
+        return []
+    if mask.resized is None:
+        return [_UNKNOWN]
+    *batch, length = mask.resized.sizes
+    return [
+        f"mask: nothing is left out of {name}, which has one position fewer. Give mask[..., 1:]."
+        for name, shape in mask.resized.shapes.items()
+        if shape == (*batch, length - 1)
+    ]

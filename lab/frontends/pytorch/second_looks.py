@@ -20,7 +20,7 @@ from lab.engine.tape.masks import Mask
 from lab.engine.thresholds import THRESHOLDS as T
 from lab.errors import LabError
 from lab.frontends.pytorch.arguments import Inputs, is_same
-from lab.frontends.pytorch.attributes import twice
+from lab.frontends.pytorch.attributes import after_another_call
 from lab.frontends.pytorch.devices import on_cpu
 from lab.frontends.pytorch.examination import examine_trial
 from lab.frontends.pytorch.sums import reducing_switch, sums_in_fp32
@@ -105,10 +105,11 @@ def _with_next_call_tested(trial: Trial, found: Examination, new_trial: NewTrial
     try:
         if not (read := [name for name in names if trial.attributes.is_read(name)]):
             return found
-        sides = twice(trial.candidate.function), twice(trial.definition.function)
+        sides = [after_another_call(side.function) for side in (trial.candidate, trial.definition)]
         options: dict[str, Any] = {"mask": trial.mask, "unpaired": trial.attributes.written}
         second = Trial(
-            *sides,
+            sides[0],
+            sides[1],
             trial.inputs,
             trial.declared,
             trial.seed,
