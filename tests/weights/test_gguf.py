@@ -286,3 +286,12 @@ def test_rotary_scaling_is_held_against_the_config(model, tmp_path):
     linear = g.tiny_llama(1, rope_parameters={"rope_type": "linear", "factor": 2.0})
     assert audited(linear, metadata={"llama.rope.scaling.factor": 2.0}) == RIGHT
     assert audited(linear) == ("mismatch", "llama.rope.scaling.factor", "rotary_scaling")
+
+
+@pytest.mark.skipif(not g.llama_program("llama-quantize"), reason="llama.cpp is not installed")
+@pytest.mark.parametrize("type", ["Q4_0", "Q4_1", "Q5_1", "Q6_K", "IQ4_NL", "IQ4_XS"])
+def test_rows_so_small_that_their_scales_are_subnormal_pass(tmp_path, type):
+    model = g.tiny_llama(blocks=1, width=256)
+    model.get_parameter(KEY).data[:64] *= torch.logspace(-1, -7, 64)[:, None]
+    source = g.write_gguf(tmp_path / "source.gguf", model, "F32")
+    assert found(g.quantise_with_llama_cpp(source, tmp_path / "k.gguf", type), model) == RIGHT

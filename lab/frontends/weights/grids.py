@@ -68,7 +68,11 @@ def integers(bits: int, block: Block, scales: Format = _FP32, **fields: Any) -> 
     """Evenly spaced codes, with or without a zero point."""
     name = f"int{bits}-{block[1]}" if block[0] == 1 and block[1] else f"int{bits}"
     top = max(2 ** (bits - 1) - 1, 1)
-    return replace(_scaled(name, bits, 1 / top, 0.0, block, scales, top), **fields)
+    grid = _scaled(name, bits, 1 / top, 0.0, block, scales, top)
+    # A subnormal scale is off by up to half its spacing, which each of up to 2 * top codes repeats.
+    # That must fit in what the reach leaves beyond half a step.
+    floor = top * scales.min_subnormal / (grid.reach - 0.5)
+    return replace(grid, **{"floor": max(floor, grid.floor), **fields})
 
 
 def floats(element: Format, block: Block, scales: Format = _FP32, **fields: Any) -> Grid:
@@ -103,7 +107,9 @@ def _scaled(
 def _searched(bits: int, group: int, scale_levels: int) -> Grid:
     """A K type: its scales are searched for, and then quantised under one for 256 values."""
     outer = (256, 1 / scale_levels)
-    return integers(bits, (1, group), _FP16, outer=outer, reach=1.0, clip=0.25, floor=2.0**-14)
+    # The outer scale is often subnormal, and both kinds of code multiply its rounding.
+    floor = max(2**bits * scale_levels * _FP16.min_subnormal, _FP16.min_normal)
+    return integers(bits, (1, group), _FP16, outer=outer, reach=1.0, clip=0.25, floor=floor)
 
 
 def _lattice(bits: int, gain: float = 0.0) -> Grid:
@@ -114,6 +120,7 @@ def _lattice(bits: int, gain: float = 0.0) -> Grid:
     return replace(_searched(bits, 32, 16), reach=2.0, clip=2.0, gain=gain)
 
 
+_IQ4_FLOOR = 256 * _FP16.min_subnormal  # their levels are bytes, times a scale in fp16
 _GGUF = {
     **{f"Q{bits}_{kind}": integers(bits, (1, 32), _FP16) for bits in (4, 5, 8) for kind in "01"},
     "Q2_K": replace(_searched(2, 16, 15), absolute=2 / 3),
@@ -121,8 +128,10 @@ _GGUF = {
     "Q4_K": _searched(4, 32, 63),
     "Q5_K": _searched(5, 32, 63),
     "Q6_K": _searched(6, 16, 127),
-    "IQ4_NL": nf4((1, 32), _FP16, absolute=0.11, relative=0.12, reach=1.0, clip=0.25),
-    "IQ4_XS": replace(_searched(4, 32, 32), absolute=0.11, relative=0.12),
+    "IQ4_NL": nf4(
+        (1, 32), _FP16, absolute=0.11, relative=0.12, reach=1.0, clip=0.25, floor=_IQ4_FLOOR
+    ),
+    "IQ4_XS": replace(_searched(4, 32, 32), absolute=0.11, relative=0.12, floor=32 * _IQ4_FLOOR),
     "IQ3_S": _lattice(3, gain=0.033),
     "IQ3_XXS": _lattice(3, gain=0.0125),
     **dict.fromkeys(("IQ2_XXS", "IQ2_XS", "IQ2_S"), _lattice(2)),
