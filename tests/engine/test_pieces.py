@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch import nn
 from torch.nn.functional import linear
 
 import lab
@@ -79,3 +80,17 @@ def test_calls_that_the_reference_repeats_too_are_paired_in_order(culprit):
     x = randn(2, 8, 32).detach().bfloat16()
     result = lab.check(model, Looped(), x, gradients=False)
     assert (bool(result), result.culprit) == (culprit is None, culprit), result
+
+
+@pytest.mark.parametrize(("order", "culprit"), [(1, "1"), (-1, None)])
+def test_an_output_that_joins_the_last_layers_pieces_in_order_is_that_layers(order, culprit):
+    reference, model = (nn.Sequential(nn.Tanh(), stack(16, 16)[0]) for _ in "ab")
+    if culprit:
+        model[1].register_forward_hook(lambda _, __, y: 1.1 * y)
+
+    def candidate(x):
+        return torch.cat([*map(model, x.chunk(2))][::order])
+
+    result = lab.check(candidate, reference, randn(4, 3, 16), gradients=False)
+    assert result.verdict == "mismatch"
+    assert (result.culprit == "1") == bool(culprit), result

@@ -252,7 +252,7 @@ class Layering:
             layer = self.seen.owners.get(name)
             if tap:  # a right tensor in the place of another is the fault of whoever returned it
                 is_other = tap in self.matched and not (pin and pin.tap is tap)
-                layer = self._layer(tap.holder if is_other else tap.frame)
+                layer = self._layer(tap.holder if is_other else self._maker(tap))
             yield Site(
                 name,
                 value,
@@ -289,13 +289,22 @@ class Layering:
     def _holder(self, found: Match) -> str | None:
         """A step that was left out belongs to the layer that should have taken it."""
         if found.first is None:
-            return self._layer(found.tap.frame)
+            return self._layer(self._maker(found.tap))
         named = (name for name in found.tap.names if self.trace.layers.get(name) == found.value)
         names = chain(named, self._idle_layers(found, found.first))
         scopes = {self.tape.producers[each.value].scope for each in (found, found.first)}
         return next(names, None) or self._layer(
             found.tap.frame if len(scopes) == 1 else found.tap.holder
         )
+
+    def _maker(self, tap: Tap) -> Frame:
+        """An output that only joins a layer's pieces, in their order, was made by that layer."""
+        for whole in reversed(self.seen.taps) if tap.frame.parent is None else ():
+            if whole.parts and whole.fingerprint == tap.fingerprint:
+                pieces = [part.value for part in whole.parts]
+                if any(_is_join(tap.value, pieces, axis) for axis in range(tap.value.ndim)):
+                    return whole.frame
+        return tap.frame
 
     def _idle_layers(self, found: Match, first: Match) -> Iterator[str]:
         """Submodules that only copy the tap, where the steps left out are one whole layer."""
@@ -336,3 +345,10 @@ class Layering:
         joined = (tap for tap in self.seen.taps if tap.parts)
         matched = (tap for tap in joined if tap in self.matched or self._is_input(tap))
         return {part for tap in matched for part in tap.parts}
+
+
+def _is_join(whole: Tensor, pieces: Sequence[Tensor], axis: int) -> bool:
+    sizes = [piece.shape[axis] for piece in pieces if piece.ndim == whole.ndim]
+    if len(sizes) < len(pieces) or sum(sizes) != whole.shape[axis]:
+        return False
+    return all(map(Tensor.equal, whole.split(sizes, axis), pieces))
