@@ -186,3 +186,19 @@ class Attending(nn.Module):
 def test_a_cache_of_slots_must_advance(step, verdict):
     result = lab.check(Attending(step), Attending(), randn(2, 3, 16), gradients=False)
     assert result.verdict == verdict
+
+
+class Accumulating(nn.Module):
+    def __init__(self, written):
+        super().__init__()
+        self.total, self.written = torch.zeros(2, 16), written
+
+    def forward(self, x):
+        setattr(self, self.written, total := self.total + x)
+        return total.tanh()
+
+
+def test_a_write_under_another_name_does_not_stand_for_a_namesake_left_stale():
+    x = randn(2, 16).detach()
+    assert lab.check(Accumulating("total"), Accumulating("total"), x)
+    assert not lab.check(Accumulating("totl"), Accumulating("total"), x)

@@ -175,3 +175,12 @@ def test_an_additive_mask_is_not_held_to_the_references_boolean_one(heeds_paddin
     recorded = lab.record(candidate, inputs if heeds_padding else {"input_ids": ids})
     verdict = lab.check(recorded, reference, inputs).verdict
     assert verdict == ("rounding" if heeds_padding else "mismatch")
+
+
+def test_the_last_logits_of_a_padded_row_are_those_of_its_last_token():
+    reference, lengths = model()[0], torch.tensor([8, 5])
+    mask = torch.arange(8) < lengths[:, None]
+    inputs = {"input_ids": torch.arange(16).view(2, 8), "attention_mask": mask.long()}
+    logits = reference(**inputs).logits.detach()
+    assert lab.check({"logits": logits[[0, 1], lengths - 1]}, reference, inputs, mask=mask)
+    assert not lab.check({"logits": logits[:, -1]}, reference, inputs, mask=mask)

@@ -219,7 +219,7 @@ def _traced(
             for n, t in found.items()
         }
         return {
-            f"{n}[:, -1]" if is_last[n] else n: t[:, -1] if is_last[n] else t
+            f"{n}[:, -1]" if is_last[n] else n: _last_token(t, mask) if is_last[n] else t
             for n, t in found.items()
         }
 
@@ -239,6 +239,14 @@ def _traced(
         raise
     except Exception as error:
         raise LabError(f"The reference fails on these inputs: {first_line(error)}") from error
+
+
+def _last_token(logits: Tensor, mask: Mask) -> Tensor:
+    """Of each row, the last position that is no padding."""
+    if mask.kept is None or mask.kept.shape != logits.shape[:2] or mask.kept[:, -1].all():
+        return logits[:, -1]
+    places = (mask.kept * torch.arange(logits.shape[1])).argmax(1)
+    return logits[torch.arange(len(logits)), places]
 
 
 def _outputs_by_name(found: Trace, taps: list[Tap]) -> dict[str, Tap]:

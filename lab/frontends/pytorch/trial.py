@@ -16,6 +16,7 @@ from lab.engine.budget.reference import Tensors
 from lab.engine.budget.tables import is_table
 from lab.engine.tape.masks import Mask
 from lab.engine.tape.weights import Source, pair_state
+from lab.files.pairing import pair_names
 from lab.formats import Format, format_of
 from lab.frontends.pytorch.arguments import Inputs, is_same
 from lab.frontends.pytorch.attributes import AttributeState, Counterpart
@@ -123,6 +124,9 @@ class Trial:
             return
         held = {name: tap.value for name, tap in taps.items()}
         found = state.counterparts(held, self.mask)
+        # A namesake that it keeps and leaves stale may be what its next call reads.
+        stale = self.candidate.modules.attributes().keys() - held.keys()
+        unpaired = {*unpaired, *(name for _, name in pair_names(stale, found, lone=False).pairs)}
         self.counterparts = pairs = {n: each for n, each in found.items() if n not in unpaired}
         for name, counterpart in pairs.items():
             key, value = state_name(name), counterpart(held)
