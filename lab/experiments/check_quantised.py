@@ -14,13 +14,14 @@ from lab.frontends.pytorch.arguments import Inputs
 from lab.frontends.quantised.examination import StoredModel
 from lab.frontends.quantised.modules import (
     checkpoint_of,
+    has_bf16_kernels,
     has_quantised_storage,
     is_on_another_grid,
 )
 from lab.frontends.weights.exhibits import exhibits_of
 from lab.frontends.weights.outcome import outcome_of
 from lab.progress import Progress
-from lab.requests import Arithmetic
+from lab.requests import Arithmetic, get_arithmetic
 from lab.results import Entry, Result
 from lab.results.ledger import Waivers
 
@@ -65,6 +66,8 @@ def check_quantised(
     """
     title, label = " against ".join(names), names[0]
     is_format_only = isinstance(given, str) and "+" not in given and isinstance(declared, Precision)
+    if is_narrowed := declared is None and has_bf16_kernels(candidate):
+        declared = get_arithmetic("bf16")
     model = StoredModel(
         weights,
         reference,
@@ -82,6 +85,8 @@ def check_quantised(
             caveats, source = [nodes.HOW_IT_RAN], nodes.dumped_nodes(candidate, inputs, audit)
         elif callable(candidate):
             caveats, source = [FORWARD_ONLY], recorded(candidate, inputs)
+        if is_narrowed:
+            caveats.append("bitsandbytes multiplies in bf16 on this CPU, and was judged as that")
         dumps, contents = read_dumps(source)
         dumps = nodes.in_reference_order(dumps, audit)
         is_whole = is_run or source is not candidate

@@ -50,7 +50,12 @@ def _contents_of(tree: Any) -> Contents:
             return vars(node)
         if is_dataclass(node):
             return {field.name: getattr(node, field.name) for field in fields(node)}
-        contents.has_module |= hasattr(node, "named_modules")
+        if hasattr(node, "get_submodule"):
+            from lab.frontends.pytorch.holders import packing_kept  # it loads torch
+
+            contents.has_module = True
+            with packing_kept(node):
+                return node.state_dict()
         return node.state_dict() if hasattr(node, "state_dict") else node
 
     contents, pandas = Contents(), sys.modules.get("pandas")

@@ -1,6 +1,7 @@
 """`lab.check` on quantised models: dumps with `weights=`, and modules."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -335,3 +336,41 @@ def test_a_format_of_weights_alone_leaves_the_arithmetic_to_the_candidate():
     assert lab.check(port, source, x, "fp32+int4").verdict == "mismatch"
     port[1] = nn.SiLU()
     assert found(lab.check(port, source, x, "int4"))[:2] == ("mismatch", "1")
+
+
+class Codes(nn.Parameter):
+    """As bitsandbytes' are, it is described by an object that it carries."""
+
+
+class Repacking(nn.Linear):
+    """It reverses its rows when it first runs, and again when it is saved."""
+
+    def __init__(self, source):
+        super().__init__(*source.weight.shape[::-1], bias=False)
+        self.weight = Codes(source.weight.detach().clone(), False)
+        self.weight.layout_state = SimpleNamespace(order=torch.arange(self.out_features))
+
+    def repack(self):
+        state = self.weight.layout_state
+        self.weight.data, state.order = self.weight.data.flip(0), state.order.flip(0)
+
+    def forward(self, x):
+        if not self.weight.layout_state.order[0]:
+            self.repack()
+        return nn.functional.linear(x, self.weight[self.weight.layout_state.order])
+
+    def _save_to_state_dict(self, *arguments):
+        if self.weight.layout_state.order[0]:
+            self.weight.data = self.weight.data.flip(0)  # and its description is left behind
+        super()._save_to_state_dict(*arguments)
+
+
+@pytest.mark.parametrize("has_run", [False, True])
+@pytest.mark.parametrize("call", ["check", "check_weights", "diff"])
+def test_a_layer_that_repacks_itself_is_left_whole(call, has_run):
+    source, x = nn.Linear(16, 8, bias=False).requires_grad_(False), torch.randn(4, 16)
+    layer = Repacking(source)
+    if has_run:
+        layer(x)
+    getattr(lab, call)(layer, source, *([x] if call == "check" else []))
+    torch.testing.assert_close(layer(x), source(x))

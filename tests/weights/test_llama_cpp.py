@@ -179,3 +179,10 @@ def test_a_token_beyond_the_vocabulary_is_named(tmp_path):
     model = g.tiny_llama(1)
     with pytest.raises(lab.LabError, match="0 to 319, and the prompt has 320"):
         lab.check(g.write_gguf(tmp_path / "m.gguf", model), model, torch.tensor([[3, 320]]))
+
+
+@pytest.mark.usefixtures("llama_cpp")
+def test_a_prompt_of_one_token_is_refused(llama, tmp_path):
+    model, ids = llama
+    with pytest.raises(lab.LabError, match="two or more"):
+        lab.check(g.write_gguf(tmp_path / "m.gguf", model), model, ids[:, :1])

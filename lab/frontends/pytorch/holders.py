@@ -47,6 +47,32 @@ def restored(values: Iterable[Any]) -> Iterator[None]:
                 (container.extend if is_ordered else container.update)(before)
 
 
+@contextmanager
+def packing_kept(root: nn.Module) -> Iterator[None]:
+    """Put back the parameters that carry their own scales, which a run or a save may repack.
+
+    bitsandbytes does so for some CPUs. Its codes and their description must return together.
+    """
+    carried = {
+        parameter: [vars(parameter), *(vars(part) for part in parts)]
+        for parameter in root.parameters()
+        if type(parameter) is not nn.Parameter
+        if (parts := [part for part in vars(parameter).values() if _holds_tensors(part)])
+    }
+    codes = {parameter: parameter.data for parameter in carried}
+    try:
+        with restored(carried.values()):
+            yield
+    finally:
+        for parameter, before in codes.items():
+            parameter.data = before
+
+
+def _holds_tensors(value: Any) -> bool:
+    parts = () if isinstance(value, Tensor | nn.Module) else getattr(value, "__dict__", {}).values()
+    return any(isinstance(part, Tensor) for part in parts)
+
+
 def _containers(values: Iterable[Any]) -> list[Any]:
     found, pending = dict[int, Any](), list(values)
     while pending:

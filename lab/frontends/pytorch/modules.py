@@ -22,7 +22,7 @@ from lab.engine.tape import trees
 from lab.errors import LabError
 from lab.frontends.pytorch.arguments import is_same
 from lab.frontends.pytorch.devices import on_cpu
-from lab.frontends.pytorch.holders import Slot, restored, slots
+from lab.frontends.pytorch.holders import Slot, packing_kept, restored, slots
 from lab.frontends.pytorch.offloading import bypass_hooks, frozen_if_offloaded, offloaded
 from lab.frontends.pytorch.references import referred
 
@@ -172,7 +172,7 @@ class Modules(nn.Module):
                     for name, tensor in list(held.items()):
                         if tensor is not None and tensor.is_inference():
                             held[name] = self._usable(tensor)  # type: ignore[assignment]
-            with self._values_kept(), frozen_if_offloaded(self):
+            with packing_kept(self), self._values_kept(), frozen_if_offloaded(self):
                 yield
 
     def _usable(self, tensor: Tensor) -> Tensor:

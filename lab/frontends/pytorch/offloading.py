@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from lab.arithmetic.internals import unwrapped
 from lab.errors import LabError
 from lab.files import limits
+from lab.frontends.pytorch.holders import packing_kept
 
 _PER_LOADED = 12  # bytes for an offloaded element: its values, and a copy in float64
 
@@ -34,9 +35,11 @@ def offloaded(root: nn.Module, name: str) -> Tensor:
 
 def state_dict_of(root: nn.Module) -> dict[str, Any]:
     """With the values of what is offloaded."""
+    with packing_kept(root):
+        state = root.state_dict()
     return {
         name: offloaded(root, name).to(value.dtype) if getattr(value, "is_meta", False) else value
-        for name, value in root.state_dict().items()
+        for name, value in state.items()
     }
 
 

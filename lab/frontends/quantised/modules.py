@@ -73,6 +73,16 @@ def checkpoint_of(candidate: Callable[..., Any]) -> Any:
     return SimpleNamespace(state_dict=lambda: kept, config=getattr(root, "config", None))
 
 
+def has_bf16_kernels(candidate: Any) -> bool:
+    """Whether bitsandbytes multiplies 4-bit layers in bf16 on this CPU, whatever their dtype."""
+    return callable(candidate) and any(
+        getattr(layer, "support_avx512bf16_for_cpu", False)
+        and not layer.training
+        and layer.weight.is_cpu
+        for layer in Modules(candidate).modules()
+    )
+
+
 def _restated(layer: Any) -> Iterator[tuple[str, Any]]:
     """Changes to a layer's own part of the state dict. None removes an entry."""
     weight = layer._parameters.get("weight")

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from lab.errors import LabError
 from lab.files import layout, limits
 from lab.files.layout import Array
 from lab.formats import Format, format_of, get_format
@@ -324,6 +325,11 @@ def _bitsandbytes(layer: str, parts: Parts, config: Config) -> Stored | None:
     layout.check_shape(shape, f"{layer}weight")
     pairs, width = parts.pop("weight").reshape(-1).view(np.uint8), shape[-1]
     table, tops = _bnb_table(parts, state["quant_type"]), parts.pop("weight.absmax")
+    if tops.ndim > 1:
+        raise LabError(
+            f"{layer}weight was repacked for this CPU when it first ran, after which bitsandbytes "
+            "gives its scales in another order. Load the model again, and check it before it runs."
+        )
     layout.check_length(-(-math.prod(shape) // 2), pairs.size, f"{layer}weight")
     grid = grids.nf4((1, block) if width % block == 0 else (0, 0), get_format(state["dtype"]))
     if state["quant_type"] == "fp4":
