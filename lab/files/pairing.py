@@ -71,6 +71,11 @@ def pair_nested(
     return pairing
 
 
+def wrapper_in(names: Iterable[str]) -> str:
+    """The first prefix such as `_orig_mod.` that a wrapper has left in the names, if any."""
+    return next((found[0] for name in names if (found := _INSIDE[0].search(name))), "")
+
+
 def scopes(names: Iterable[str], pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
     """For each name, the widest part of the tree that holds it and none of the pairs."""
     settled = {prefix for pair in pairs for name in pair for prefix in _prefixes(name)}

@@ -1,11 +1,14 @@
 """The keys that only some of llama.cpp's architectures or rotary scalings read."""
 
+import json
 from types import SimpleNamespace
 
 import gguf
 import numpy as np
 import pytest
+from safetensors.torch import load_file, save_file
 
+from tests.weights.llama_gguf import tiny_llama
 from tests.weights.quantisers import RIGHT, found
 
 WEIGHTS = {"weight": np.random.default_rng(0).normal(size=(8, 32)).astype(np.float32)}
@@ -64,3 +67,15 @@ def test_a_key_that_llama_cpp_does_not_read_or_need_is_no_fault(audited):
     assert audited("qwen2", {"sliding_window": 64}, {"attention.sliding_window": 32}) == RIGHT
     assert audited("qwen2", {"max_position_embeddings": 64}, {"rope.scaling.type": "none"}) == RIGHT
     assert audited("gemma3", {"rope_local_base_freq": 1e4}, {}) == RIGHT
+
+
+@pytest.mark.parametrize(
+    ("prefix", "is_tied", "culprit"),
+    [("", True, None), ("_orig_mod.", True, "names"), ("", False, "config.tie_word_embeddings")],
+)
+def test_a_folders_own_class_must_find_its_weights(tmp_path, prefix, is_tied, culprit):
+    (model := tiny_llama(1, tied=True)).save_pretrained(tmp_path)
+    weights, config = tmp_path / "model.safetensors", tmp_path / "config.json"
+    save_file({prefix + name: t.clone() for name, t in load_file(weights).items()}, weights)
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"tie_word_embeddings": is_tied}))
+    assert found(tmp_path, model)[:2] == ("mismatch" if culprit else "rounding", culprit)
