@@ -5,8 +5,8 @@ import subprocess
 import sys
 
 COMMANDS = (
-    "generated --seeds 4000:6001 --entry-points module",
-    "generated --seeds 1000:1130",
+    "generated --seeds 12000:14000 --entry-points module",
+    "generated --seeds 8000:8200",
     "causal_models",
     "models --bugs",
     "models --correct --deal",
@@ -31,7 +31,7 @@ COMMANDS = (
     "onnx_memory",
     "onnx_speed",
     "weights --billion",
-    "quantised --prompts 1",
+    "quantised",
     "quantised --blocks 2 --vocabulary 2048 --bugs",
     "plan",
     "reproducers",
