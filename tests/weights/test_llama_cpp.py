@@ -182,7 +182,12 @@ def test_a_token_beyond_the_vocabulary_is_named(tmp_path):
 
 
 @pytest.mark.usefixtures("llama_cpp")
-def test_a_prompt_of_one_token_is_refused(llama, tmp_path):
+def test_one_token_is_refused_for_a_model_with_biases(llama, tmp_path):
     model, ids = llama
+
+    def add_bias(tensors):
+        tensors["blk.0.attn_q.bias"] = torch.zeros(64).numpy()
+
+    path = g.write_gguf(tmp_path / "m.gguf", model, before=add_bias)
     with pytest.raises(lab.LabError, match="two or more"):
-        lab.check(g.write_gguf(tmp_path / "m.gguf", model), model, ids[:, :1])
+        lab.check(path, model, ids[:, :1])

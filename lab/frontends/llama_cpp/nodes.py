@@ -51,8 +51,11 @@ def dumped_nodes(model: str | PathLike[str], inputs: Inputs, audit: Audit) -> di
     """By llama.cpp's names. The second node of a name is `name#2`."""
     dumps, uses, prompt = {}, Counter[str](), _prompt(inputs)
     _check_vocabulary(prompt, audit)
-    if len(prompt) < 2:
-        raise LabError("inputs: one token tests neither attention nor rotation. Give two or more.")
+    if len(prompt) < 2 and any(name.endswith(".bias") for name in audit.candidate.tensors):
+        raise LabError(
+            "inputs: on one token, the nodes before and after a bias cannot be told apart. Give "
+            "two or more."
+        )
     for op, name, values in run_nodes(_gguf_files(model)[0], prompt):
         is_copy = op == "GET_ROWS" and name.startswith("node_")
         if op not in _VIEWS and not is_copy and not _INSIDE_ATTENTION.fullmatch(name):
