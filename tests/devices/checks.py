@@ -123,8 +123,8 @@ def test_reduced_sums_are_allowed_for_and_excuse_no_fault(switches, request, dty
     setattr(matmul, switch, True)
     a, b = torch.randn(2, 8, 2048, generator=torch.Generator().manual_seed(0)).to(dtype)
     inputs = a.to("standin"), b.T.to("standin")
-    summed = {"output": torch.mm(*inputs)}
-    assert lab.check(summed, torch.mm, inputs).verdict == "mismatch"
+    summed = torch.mm(*inputs).cpu()  # which is beyond the budget where no switch allows for it
+    assert lab.check(lambda a, b: summed.clone(), torch.mm, (a, b.T)).verdict == "mismatch"
     result = lab.check(torch.mm, torch.mm, inputs)
     assert result.verdict == "rounding"
     assert switch in result.summary()
