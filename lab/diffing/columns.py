@@ -120,9 +120,11 @@ def with_typed_values(finding: Finding, judge: Callable[[Pair], Finding]) -> Fin
     """
     pair, rule = finding.pair, finding.rule
     is_excused = finding.verdict is Verdict.ROUNDING and isinstance(rule, Allowance)
+    if not (is_excused and (pair.is_column or pair.is_plain)):
+        return finding
+    is_written_exactly = pair.is_plain and not all(pair.digits)
     few = min(FORMAT_SHOWN_BY - 1, pair.expected.size // 2)
-    is_setting = (pair.is_column or pair.is_plain) and np.unique(pair.expected).size <= few
-    if not is_excused or not (is_setting or (pair.is_plain and not all(pair.digits))):
+    if not is_written_exactly and np.unique(pair.expected).size > few:
         return finding
     values = np.append(pair.actual, pair.expected).astype(np.float64)
     if holds(FORMATS["bf16"], values) or holds(FORMATS["fp16"], values):

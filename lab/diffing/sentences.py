@@ -299,7 +299,7 @@ def _shape_cause(finding: Finding) -> Cause:
 
 
 def _without_empty_rows(values: Array) -> tuple[int, ...]:
-    """The shape that is left."""
+    """The shape of the values without their rows of nothing but NaN."""
     rows = np.atleast_1d(values)
     is_empty = (rows != rows).all(axis=tuple(range(1, rows.ndim)))
     return len(rows) - int(is_empty.sum()), *rows.shape[1:]

@@ -45,8 +45,11 @@ def _is_far(actual: Array, expected: Array, rule: Allowance, share: float) -> Ar
 
 def _labelled_rows(pair: Pair, rule: Allowance) -> Iterator[_Part]:
     """The rows of one label, if all are far off. Among many labels, a few could be by chance."""
+    if not pair.row_labels:
+        return
+    is_far = _is_far(pair.actual, pair.expected, rule, rule.depth)
     for labels in pair.row_labels:
-        is_far, groups = _is_far(pair.actual, pair.expected, rule, rule.depth), defaultdict(list)
+        groups = defaultdict(list)
         for row, label in enumerate(labels if len(labels) == len(is_far) else ()):
             groups[label].append(row)
         least = 1 if len(groups) <= LIMITS.table_columns else LIMITS.column_rows
@@ -75,9 +78,8 @@ def _single_records(pair: Pair, rule: Allowance) -> Iterator[_Part]:
     known = pair.expected[np.isfinite(pair.expected)]
     if known.size and ((known > 0).all() or (known < 0).all()):
         is_large = np.abs(pair.actual - pair.expected) > rule.cancelled * np.abs(known).max()
-        for row in np.flatnonzero(is_large & _is_far(pair.actual, pair.expected, rule, rule.depth))[
-            :1
-        ]:
+        is_far = _is_far(pair.actual, pair.expected, rule, rule.depth)
+        for row in np.flatnonzero(is_large & is_far)[:1]:
             yield str(row), [row]
 
 
