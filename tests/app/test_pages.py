@@ -202,12 +202,13 @@ def test_a_long_run_grows_blocks_nobody_and_outlives_a_reload_a_visit_and_its_st
     assert page.wait_for_function(last_step).json_value() > before
     choose(page, "Example", "Default")
     page.wait_for_url("**/training")
+    page.get_by_text("This is what it had kept").wait_for(state="detached")
     page.go_back()
     page.get_by_text("This is what it had kept").wait_for()
     assert settle(page) == answer
     page.get_by_role("button", name="Run again").click()
     page.get_by_role("button", name="Stop").wait_for()
-    assert not page.get_by_role("tab").count() + page.get_by_role("button", name="Report").count()
+    expect(page.get_by_role("tab").or_(page.get_by_role("button", name="Report"))).to_have_count(0)
     page.get_by_role("button", name="Stop").click()
     page.get_by_text("You stopped the run").wait_for()
 
@@ -246,7 +247,7 @@ def test_an_ops_page_judges_the_upload_once_each_tensor_has_its_role(open_page, 
     before = tensor.input_value()
     page.locator("input[type=file]").set_input_files(tmp_path / "dump.npz")
     page.get_by_text("does not know what to take npu for").wait_for()
-    assert not page.get_by_role("cell", name="rounding").count()
+    expect(page.get_by_role("cell", name="rounding")).to_have_count(0)
     choose(page, "npu", "loss")
     page.get_by_text("Mismatch: in your file").wait_for()
     page.get_by_text("label as target, npu as loss").wait_for()
