@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from click.testing import CliRunner
-from safetensors.torch import save_model
+from safetensors.torch import load_file, save_file, save_model
 
 import lab
 from lab.cli.commands import app
@@ -73,6 +73,10 @@ def skip_interleaving(tensors):
         tensors |= {name: part_again(each, heads) for name, each in tensors.items() if kind in name}
 
 
+def rename_one(tensors):
+    tensors["blk.1.ffn_w3.weight"] = tensors.pop(UP_NAME)
+
+
 FAULTS = {
     "scale": (in_every_block(UP_NAME, lambda values: 1.04 * values), UP, "scale"),
     "zero point": (in_codes(lambda codes: np.minimum(codes + 1, 15)), UP, "zero_point"),
@@ -94,6 +98,12 @@ FAULTS = {
         "model.layers.0.mlp.gate_proj.weight",
         "misplaced",
     ),
+    "transposed in every block": (
+        in_every_block("ffn_down", lambda values: values.T.copy()),
+        "model.layers.0.mlp.down_proj.weight",
+        "transposition",
+    ),
+    "one under another name": ({"before": rename_one}, UP, "misplaced"),
     "norms as Gemma's": (
         in_every_block("norm", lambda values: values + 1),
         "model.layers.0.input_layernorm.weight",
@@ -202,6 +212,16 @@ def test_the_sources_own_class_reads_no_other_layout(model, tmp_path, change, ca
     for candidate in (port, torch.nn.Sequential(port), tmp_path):
         assert found(candidate, model)[::2] == ("mismatch", cause)
     assert found(port.state_dict(), model) == RIGHT  # other code may read it
+
+
+def test_a_folders_class_misses_a_weight_that_is_named_unlike_its_fellows(model, tmp_path):
+    model.save_pretrained(tmp_path)
+    tensors = load_file(file := tmp_path / "model.safetensors")
+    tensors[UP.replace("up_proj", "w3")] = tensors.pop(UP)
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, file)
+    _, report = type(model).from_pretrained(tmp_path, output_loading_info=True)
+    assert list(report["missing_keys"]) == [UP]
+    assert found(tmp_path, model) == ("mismatch", UP, "misplaced")
 
 
 def test_the_command_exits_by_its_verdict_and_its_report_shows_the_culprit(model, tmp_path):

@@ -11,11 +11,12 @@ from lab.files.layout import Array
 from lab.frontends.weights import names
 from lab.frontends.weights.causes import explain
 from lab.frontends.weights.compressed_configs import as_configured
-from lab.frontends.weights.configs import compare_loading, compare_model_configs
+from lab.frontends.weights.configs import compare_model_configs
 from lab.frontends.weights.conventions import grouped
 from lab.frontends.weights.declared import as_declared, unused_format
 from lab.frontends.weights.findings import Finding
 from lab.frontends.weights.loaders import compare_configs
+from lab.frontends.weights.loading import compare_loading
 from lab.frontends.weights.metadata import compare_metadata
 from lab.frontends.weights.places import Places, find_places
 from lab.frontends.weights.rescaling import with_moved_scales
@@ -184,7 +185,7 @@ def audit_weights(
         cause = explain(weight.worst, places.found, allows_fitting=is_fitted)
         weights[weight.name] = replace(weight, cause=cause)
     settings = dict([*compare_metadata(held, source), *compare_model_configs(held, source)])
-    settings |= compare_loading(held, source)
+    settings |= compare_loading(held, source, places)
     compared = sum(key not in waivers for key in settings)
     entries = {entry.name: entry for entry in (*vocabulary.entries, *_extras(held, source, places))}
     entries |= {key: Entry(name=key) for key in settings if key not in weights}

@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from lab.files.pairing import wrapper_in
 from lab.frontends.weights.sources import Checkpoint
 from lab.results import Cause
 
@@ -39,22 +38,6 @@ def compare_model_configs(candidate: Checkpoint, reference: Checkpoint) -> Setti
             text = f"{full} is {_shown(value)}, where the source has {_shown(expected)}"
             cause = Cause(name=name, text=text, fit=1, fix=fix_of(full))
             yield full, None if is_same(value, expected) else cause
-
-
-def compare_loading(candidate: Checkpoint, reference: Checkpoint) -> Settings:
-    """Ways in which a folder's own class would miss its weights, and make up random ones."""
-    if not (candidate.is_saved and candidate.classes):
-        return
-    is_untied = candidate.config.get("tie_word_embeddings") is False
-    has_head = any("lm_head." in name for name in candidate.tensors)
-    is_causal = any(str(name).endswith("ForCausalLM") for name in candidate.classes)
-    if is_untied and is_causal and reference.config.get("tie_word_embeddings") and not has_head:
-        key = "config.tie_word_embeddings"
-        text = f"{key} is false, so a loader will look for a head, which the folder lacks"
-        yield key, Cause(name="metadata", text=text, fit=1, fix=fix_of(key))
-    if (prefix := wrapper_in(candidate.tensors)) and not wrapper_in(reference.tensors):
-        text = f"its names have the prefix {prefix!r}, under which a loader will not find them"
-        yield "names", Cause(name="metadata", text=text, fit=1, fix="Save the unwrapped model.")
 
 
 def is_same(value: Any, expected: Any) -> bool:

@@ -54,6 +54,11 @@ ARCHITECTURES = {
 _MOST_BLOCKS = 4096
 
 
+def architecture_of(metadata: Metadata) -> Architecture | None:
+    """None for a file that is no GGUF, or whose architecture is not listed."""
+    return ARCHITECTURES.get(str(metadata.get("general.architecture")))
+
+
 def gguf_names(
     source: Collection[str], converted: Collection[str], metadata: Metadata
 ) -> dict[str, str]:
@@ -73,7 +78,7 @@ def gguf_names(
 def as_llama_cpp_reads(piece: Piece, metadata: Metadata) -> Piece:
     """The piece with its heads in the order, or its norm with the offset, that is expected."""
     name = str(metadata.get("general.architecture"))
-    weight, own, architecture = piece.reference, piece.candidate, ARCHITECTURES.get(name)
+    weight, own, architecture = piece.reference, piece.candidate, architecture_of(metadata)
     if not (architecture and names.plain(weight.name).startswith(("model.", "language_model."))):
         return piece
     if own.name.endswith("norm.weight"):

@@ -61,6 +61,8 @@ def percent(share: float) -> str:
 
 
 def _reason(audit: Audit, judged: list[Weight]) -> str:
+    if audit.wrong_settings and audit.wrong_settings.keys() <= audit.weights.keys():
+        return "a weight is not stored as its loader reads it"
     if audit.wrong_settings:
         return "a setting and some weights are wrong" if audit.wrong else "a setting is wrong"
     if audit.wrong:
