@@ -202,3 +202,41 @@ def test_a_write_under_another_name_does_not_stand_for_a_namesake_left_stale():
     x = randn(2, 16).detach()
     assert lab.check(Accumulating("total"), Accumulating("total"), x)
     assert not lab.check(Accumulating("totl"), Accumulating("total"), x)
+
+
+class Positioned(nn.Module):
+    """It adds a wave that goes on from call to call, and keeps its place under `name`."""
+
+    def __init__(self, name, advance, is_buffer=False):
+        super().__init__()
+        torch.manual_seed(0)
+        self.linear, self.name, self.advance = nn.Linear(16, 16), name, advance
+        self.register_buffer(name, torch.tensor(0)) if is_buffer else setattr(self, name, 0)
+
+    def forward(self, x):
+        start = getattr(self, self.name)
+        setattr(self, self.name, start + self.advance(len(x)))
+        return self.linear(x) + (start + torch.arange(len(x)))[:, None].cos().to(x)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("in_buffers", [(False, False), (False, True), (True, False)])
+@pytest.mark.parametrize(
+    ("advance", "is_right"), [(int, True), (bool, False), (int.__neg__, False)]
+)
+def test_a_position_in_a_number_or_under_another_name_must_advance_alike(
+    advance, is_right, in_buffers, dtype
+):
+    candidate = Positioned("offset", advance, in_buffers[0]).to(dtype)
+    reference = Positioned("position", int, in_buffers[1])
+    result = lab.check(candidate, reference, randn(4, 16).to(dtype))
+    assert result.verdict == ("rounding" if is_right else "inconclusive"), result
+    assert any("position" in name for name in statuses(result, "open")) != is_right
+    assert candidate.offset == reference.position == 0
+
+
+def test_a_count_that_only_the_candidate_keeps_must_not_change_its_next_call():
+    reference, x = Positioned("position", lambda _: 0), randn(4, 16)
+    assert lab.check(Positioned("position", int), reference, x).verdict == "inconclusive"
+    counting = Caching(lambda self, k, v: setattr(self, "calls", getattr(self, "calls", 0) + 1))
+    assert lab.check(counting, Caching(sets()), x)

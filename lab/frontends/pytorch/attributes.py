@@ -11,8 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lab.arithmetic.calls import tensors_in
-from lab.arithmetic.internals import pytree
 from lab.engine.budget.reference import in_float64
 from lab.engine.judge.measures import relative_error
 from lab.engine.tape.layouts import Layout, layouts
@@ -144,24 +142,6 @@ def _twice(function: Callable[..., Any], between: Callable[[], None] = lambda: N
     def second_call(*args: Any, **kwargs: Any) -> Any:
         function(*args, **kwargs)
         between()
-        return function(*args, **kwargs)
-
-    return WithModules(second_call, dict(referred(function)))
-
-
-def after_another_call(function: Callable[..., Any]) -> Any:
-    """A function that is first called on other data, which a cache that never advances forgets."""
-
-    def second_call(*args: Any, **kwargs: Any) -> Any:
-        data = next(tensors_in((*args, *kwargs.values())), None)
-
-        def changed(tensor: Tensor) -> Tensor:
-            if tensor is not data or not tensor.ndim or tensor.dtype is torch.bool:
-                return tensor
-            return tensor.roll(1, -1) if tensor.is_floating_point() else tensor // 2
-
-        other_args, other_kwargs = pytree.tree_map_only(Tensor, changed, (args, kwargs))
-        function(*other_args, **other_kwargs)
         return function(*args, **kwargs)
 
     return WithModules(second_call, dict(referred(function)))

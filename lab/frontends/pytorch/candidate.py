@@ -62,6 +62,7 @@ class Run:
     trains_outside: bool = False  # it read a trainable parameter of no module that it names
     read: frozenset[int] = frozenset()  # the ids of the parameters that it was seen to read
     counters: Mapping[str, Tensor] = field(default_factory=dict)  # as it left them
+    numbers: Sequence[str] = ()  # the Python numbers in its attributes that it changed
     cuts: Sequence[Cut] = ()  # by which it ran its batch in pieces
     # What it wrote in plain attributes, and in buffers that the reference lacks.
     attributes: Mapping[str, Tap] = field(default_factory=dict)
@@ -139,6 +140,7 @@ class Candidate:
                 for tensor in given.values():
                     recorder.ignore(tensor)
                 written_attributes = self.modules.watch_attributes(self.modules.attributes())
+                changed_numbers = self.modules.watch_numbers()
                 tapped = tappable(self.modules.by_name()) if record else {}
                 with (
                     nullcontext() if is_shy else written,
@@ -182,6 +184,7 @@ class Candidate:
                 for n, t in (loose | written_attributes() if record else {}).items()
             }
             counters = {name: t.detach() for name, t in self.modules.counters().items()}
+            numbers = changed_numbers()
             has_drawn = generator_states() != generators
         results = {
             n: on_cpu(t.detach()) for n, t in (outputs.tensors | gradients | changed).items()
@@ -213,6 +216,7 @@ class Candidate:
             trains_outside=bool(recorder.trained - set(map(id, self.state.values()))),
             read=frozenset(recorder.read),
             counters=counters,
+            numbers=numbers,
             cuts=cuts,
             attributes={
                 name: tap

@@ -97,10 +97,9 @@ def _writes(trial: Trial, judged: Mapping[str, Tensor]) -> Iterator[Entry]:
 def _counters(trial: Trial) -> Iterator[Entry]:
     """An entry for each counter that a side advances. Those that the reference reads must agree."""
     before, held = trial.modules.counters(), trial.candidate.modules.counters()
-    namesakes = {name: own for own, name in pair_names(held, before, lone=False).pairs}
     for name, expected in trial.reference_counters.items():
         is_advanced = not is_same(before[name], expected)
-        if (own := namesakes.get(name)) is None:
+        if (own := trial.counter_namesakes.get(name)) is None:
             if is_advanced:
                 yield _exempt(state_name(name), "no_weight", "only the reference has that counter")
             continue

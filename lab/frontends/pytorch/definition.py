@@ -32,6 +32,7 @@ class Aftermath(NamedTuple):
     outputs: Collection[Tensor]
     shared: Mapping[str, bool]  # the weights that were not copied, and whether each was written
     attributes: Mapping[str, Tensor]  # the plain ones that it wrote
+    numbers: Collection[str]  # the Python numbers in attributes that it changed
 
 
 @dataclass(frozen=True)
@@ -116,16 +117,18 @@ class Definition:
         with without_function_modes():
             written = WrittenWeights(shared.values())
 
-        attributes = dict[str, Tensor]()
+        attributes, numbers = dict[str, Tensor](), list[str]()
 
         # Backward too needs the swapped state, since a checkpoint runs the module again there.
         def forward_and_backward() -> dict[str, Tensor]:
             args, kwargs = self.inputs.arguments(given)
             written_attributes = self._copy_attributes(dtype)
+            changed_numbers = self.modules.watch_numbers()
             with forward(), self.host, written if shared else nullcontext():
                 outputs = dict(self.select(Outputs.of(self.function(*args, **kwargs))))
             given.update(self.inputs.held((args, kwargs)))
             attributes.update(written_attributes())
+            numbers.extend(changed_numbers())
             usable = {
                 n: g
                 for n, g in self.upstream.items()
@@ -141,7 +144,7 @@ class Definition:
         ):
             results, after = self.modules.run_with(state, forward_and_backward)
         is_written = {name: weight in written for name, weight in shared.items()}
-        self.on_return(Aftermath(given | after, results.values(), is_written, attributes))
+        self.on_return(Aftermath(given | after, results.values(), is_written, attributes, numbers))
         changed = {
             state_name(n): t for n, t in {**given, **after, **self.renamed(attributes)}.items()
         }

@@ -20,11 +20,11 @@ Slot = tuple[dict[str, Any], str, str, Any]
 
 
 def slots(holder: dict[str, Any], keys: Iterable[str], name: str, seen: set[int]) -> Iterator[Slot]:
-    """Those of some attributes that could hold tensors, and those of the helpers among them."""
+    """Those of some attributes that could hold state, and those of the helpers among them."""
     for key in keys:
         value, path = holder[key], f"{name}.{key}"
         parts = [(path, value)]
-        if isinstance(value, Tensor | list | tuple | dict | deque):
+        if isinstance(value, Tensor | int | float | list | tuple | dict | deque):
             yield holder, key, path, value
             parts = list(trees.contents(value, path))
         for inner, part in parts:

@@ -110,8 +110,20 @@ class Modules(nn.Module):
 
         return written
 
+    def watch_numbers(self) -> Callable[[], list[str]]:
+        """A function that names the Python numbers in attributes that have changed since."""
+
+        def numbers() -> dict[str, float]:
+            parts = (each for *_, name, v in self._holders() for each in trees.contents(v, name))
+            return {path: part for path, part in parts if isinstance(part, int | float)}
+
+        before = numbers()
+        return lambda: [
+            name for name, now in numbers().items() if repr(before.get(name)) != repr(now)
+        ]
+
     def _holders(self) -> Iterator[Slot]:
-        """Each attribute that could hold tensors."""
+        """Each attribute that could hold state."""
         seen = set[int]()
         for path, module in islice(self.named_modules(), 1, None):
             late = (k for k, _ in module._buffers.items() if f"{path}.{k}" not in self._declared)

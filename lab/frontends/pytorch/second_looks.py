@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -20,19 +19,15 @@ from lab.engine.tape.masks import Mask
 from lab.engine.thresholds import THRESHOLDS as T
 from lab.errors import LabError
 from lab.frontends.pytorch.arguments import Inputs, is_same
-from lab.frontends.pytorch.attributes import after_another_call
 from lab.frontends.pytorch.devices import on_cpu
 from lab.frontends.pytorch.examination import examine_trial
+from lab.frontends.pytorch.next_call import with_counts_tested, with_other_state_tested
 from lab.frontends.pytorch.sums import reducing_switch, sums_in_fp32
-from lab.frontends.pytorch.trial import Trial
+from lab.frontends.pytorch.trial import NewTrial, Trial
 from lab.progress import Progress
 from lab.requests import Arithmetic
-from lab.results import Cause, Entry, Verdict, gradient_name, role_of, state_name
+from lab.results import Cause, Verdict, gradient_name, role_of
 from lab.results.ledger import Waivers
-
-
-class NewTrial(Protocol):
-    def __call__(self, *, unpaired: Collection[str] = (), waivers: Waivers = ...) -> Trial: ...
 
 
 def examine_thoroughly(new_trial: NewTrial, progress: Progress) -> Examination:
@@ -46,7 +41,8 @@ def examine_thoroughly(new_trial: NewTrial, progress: Progress) -> Examination:
             "output or layer. Give one value for each position of the inputs."
         )
     found, afterwards = examine_trial(trial, progress), progress.part(1, 1)
-    found = _with_next_call_tested(trial, with_sums_tested(trial, found), new_trial)
+    found = with_other_state_tested(trial, with_sums_tested(trial, found), new_trial)
+    found = with_counts_tested(trial, found)
     if found.verdict is not Verdict.MISMATCH:
         return found
     if misread := _misread_weights(trial, found):
@@ -94,45 +90,6 @@ def with_sums_tested(trial: Trial, found: Examination) -> Examination:
         fix=f"Set torch.backends.cuda.matmul.{switch.name} to False.",
     )
     return found.with_remarks(causes=[cause, *found.remarks.causes])
-
-
-def _with_next_call_tested(trial: Trial, found: Examination, new_trial: NewTrial) -> Examination:
-    """A candidate may keep other things than the reference, if they serve its next call as well."""
-    if not trial.run.attributes or found.verdict is Verdict.ROUNDING:
-        return found
-    unlike = [name for name, each in trial.counterparts.items() if each.layout is None]
-    names = [n for n in (*unlike, *trial.unpaired_attributes) if state_name(n) not in trial.waivers]
-    try:
-        if not (read := [name for name in names if trial.attributes.is_read(name)]):
-            return found
-        sides = [after_another_call(side.function) for side in (trial.candidate, trial.definition)]
-        options: dict[str, Any] = {"mask": trial.mask, "unpaired": trial.attributes.written}
-        second = Trial(
-            sides[0],
-            sides[1],
-            trial.inputs,
-            trial.declared,
-            trial.seed,
-            gradients=False,
-            waivers=trial.waivers,
-            **options,
-        )
-        again = examine_trial(second, explain=False)
-    except (LabError, IndexError, RuntimeError):  # a side takes no second call on these inputs
-        return found
-    if again.layers.faults or again.whole.verdict is not Verdict.ROUNDING:
-        return found
-    if set(read) & set(unlike):
-        found = examine_trial(new_trial(unpaired=read))
-    reason = "the candidate keeps other state, with which a second call agrees"
-    exempt = {
-        key: Entry(name=key, status="exempt", reason=reason, allowance="other_state")
-        for key in map(state_name, read)
-    }
-    entries = [exempt.get(entry.name, entry) for entry in found.remarks.entries]
-    is_open = any(entry.status == "open" for entry in entries)
-    further = [each for each in found.remarks.further if is_open or each.name != "missing_write"]
-    return found.with_remarks(entries=entries, further=further)
 
 
 def with_padding_tested(

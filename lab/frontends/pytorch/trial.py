@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -85,6 +85,7 @@ class Trial:
         self.spare_outputs: tuple[str, ...] = ()
         self._writes: list[str] | None = None
         self.reference_counters: dict[str, Tensor] = {}  # as it leaves them, once it has run
+        self._reference_numbers: Collection[str] = ()
         weights = {name: self._weight(name) for name in self.state}
         self.definition = Definition(
             reference,
@@ -115,6 +116,23 @@ class Trial:
         """The reference's state in attributes that has no counterpart, once it has run."""
         names = self.attributes.names if self._sets_attributes else []
         return [name for name in names if name not in self.counterparts]
+
+    @cached_property
+    def counter_namesakes(self) -> dict[str, str]:
+        """The candidate's name for each of the reference's counters that it has."""
+        pairs = pair_names(self.candidate.modules.counters(), self.modules.counters(), lone=False)
+        return {name: own for own, name in pairs.pairs}
+
+    @property
+    def unpaired_counts(self) -> list[str]:
+        """The Python numbers that a side changes, and the counters of the reference's alone."""
+        before = self.modules.counters()
+        advanced = [
+            name
+            for name, after in self.reference_counters.items()
+            if name not in self.counter_namesakes and not is_same(before[name], after)
+        ]
+        return [*advanced, *self._reference_numbers] or list(self.run.numbers)
 
     def _pair_attributes(self, unpaired: Collection[str]) -> None:
         """From here on, each that both sides write is a result like a buffer's update."""
@@ -296,7 +314,7 @@ class Trial:
     def _note_writes(self, after: Aftermath) -> None:
         if self._writes is not None:
             return
-        self._sets_attributes = bool(after.attributes)
+        self._sets_attributes, self._reference_numbers = bool(after.attributes), after.numbers
         before, counters = {**self.inputs.tensors, **self.definition.state}, self.modules.counters()
 
         def is_written(name: str, tensor: Tensor) -> bool:
@@ -312,6 +330,10 @@ class Trial:
                 if name not in counters
                 if is_written(name, tensor) and not any(each is tensor for each in after.outputs)
             ]
+
+
+class NewTrial(Protocol):
+    def __call__(self, *, unpaired: Collection[str] = (), waivers: Waivers = ...) -> Trial: ...
 
 
 def _with_own_storage(declared: Arithmetic, computed: torch.dtype) -> Arithmetic:
