@@ -316,3 +316,67 @@ def test_a_nan_is_placed_where_it_is_made_at_the_padding():
         return layers[2](layers[1](layers[0](ids), mask, -torch.inf), mask, -1e9)
 
     assert lab.check_consistency(model, IDS, ways="padding").culprit == "1"
+
+
+class Streaming(nn.Module):
+    """A convolution over four tokens, which keeps the last three as its state."""
+
+    def __init__(self, keep=lambda window, x: window[:, -3:]):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed, self.conv, self.keep = nn.Embedding(64, 16), nn.Conv1d(16, 16, 4), keep
+
+    def forward(self, tokens, state=None):
+        x = self.embed(tokens)
+        window = torch.cat([x.new_zeros(len(x), 3, 16) if state is None else state, x], 1)
+        return self.conv(window.mT).mT, self.keep(window, x)
+
+
+def without_the_old_state(window, x):
+    return window[:, -3:] if x.shape[1] == 1 else nn.functional.pad(x, (0, 0, 3, 0))[:, -3:]
+
+
+@pytest.mark.parametrize(
+    ("model", "faulty"),
+    [
+        (Streaming(), []),
+        (Streaming(without_the_old_state), ["cache"]),
+        (Streaming(lambda window, x: window[:1, -3:].expand(len(x), 3, 16)), ["batch"]),
+    ],
+)
+def test_a_cache_is_tried_in_short_chunks_and_in_a_batch(model, faulty):
+    found = verdicts(lab.check_consistency(model, IDS, ways=["batch", "cache"]))
+    assert found == {way: "mismatch" if way in faulty else "rounding" for way in found}
+
+
+def test_packing_tells_a_boundary_from_a_length():
+    class Packed(Plain):
+        def forward(self, tokens, position_ids):
+            lengths = (position_ids[0] == 0).nonzero()[:, 0].diff()
+            parts = self.embed(tokens).tensor_split(self.edges(lengths).tolist(), 1)
+            return self.head(torch.cat([part.cumsum(1) for part in parts], 1))
+
+    def verdict(edges):
+        (model := Packed()).edges = edges
+
+        def run(tokens, position_ids=None):
+            given = torch.arange(tokens.shape[1])[None] if position_ids is None else position_ids
+            return model(tokens, given)
+
+        return lab.check_consistency(run, IDS, ways="packing").verdict
+
+    assert verdict(lambda lengths: lengths.cumsum(0)) == "rounding"
+    assert verdict(lambda lengths: lengths) == "mismatch"
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_rounding_that_an_fft_spreads_over_all_tokens_is_no_leak(seed):
+    kernel = torch.randn(12, 32, generator=torch.Generator().manual_seed(seed))
+
+    def convolve(x):
+        x = x * torch.tensor([0.1, *[1.0] * (x.shape[1] - 1)])[:, None]
+        size = 2 * x.shape[1]
+        spectra = (torch.fft.rfft(each, size, -2) for each in (x, kernel[: x.shape[1]]))
+        return torch.fft.irfft(next(spectra) * next(spectra), size, -2)[:, : x.shape[1]] / 8
+
+    assert lab.check_consistency(Plain(convolve), IDS, ways="causality")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import pairwise, starmap
 
 import torch
 from torch import Tensor
@@ -12,7 +12,9 @@ from torch import Tensor
 EXTRA = 5  # tokens of padding or of another sequence; no block or chunk has an odd size
 _MOST_ROWS = 8
 _MOST_STEPS = 32
-_PADDED_STEPS = 3
+_BATCHED_STEPS = 3
+_PACKED_BEFORE = 2, EXTRA - 2  # two sequences, since the first boundary is also a length
+_SHORT_CHUNKS = 0, 2, 5, 7  # their edges; a convolution's state is longer than such chunks
 
 
 @dataclass(frozen=True)
@@ -56,15 +58,21 @@ def alone(sequence: Tensor, *, gives_positions: bool) -> Arrangement:
     return Arrangement("alone", sequence, (call,))
 
 
-def _decoded(padded: Call, prompt: int) -> Iterator[Call]:
-    """A batch that is padded on the left, as `generate` runs it: a prompt, then single steps."""
-    ids, mask, positions = padded.ids, padded.attention_mask, padded.position_ids
-    assert mask is not None
-    for start, stop in pairwise([0, *range(prompt, ids.shape[1] + 1)]):
-        tokens = range(max(padded.tokens.start - start, 0), stop - start)
-        new, foreign = ids[:, start:stop].contiguous(), mask[:, start:stop] == 0
-        places = None if positions is None else positions[:, start:stop]
-        yield Call(new, tokens, padded.row, foreign, mask[:, :stop], places)
+def _decoded(whole: Arrangement) -> Arrangement:
+    """A batch as `generate` runs it: a prompt, then single steps."""
+    (call,) = whole.calls
+    prompt = call.tokens.start + max(2, len(call.tokens) - _BATCHED_STEPS)
+
+    def part(start: int, stop: int) -> Call:
+        def cut(tensor: Tensor | None, first: int = start) -> Tensor | None:
+            return None if tensor is None else tensor[:, first:stop]
+
+        tokens = range(max(call.tokens.start - start, 0), stop - start)
+        given = cut(call.foreign), cut(call.attention_mask, 0), cut(call.position_ids)
+        return Call(call.ids[:, start:stop].contiguous(), tokens, call.row, *given)
+
+    calls = tuple(starmap(part, pairwise([0, *range(prompt, call.ids.shape[1] + 1)])))
+    return Arrangement(f"{whole.name}, from a cache", whole.sequence, calls, is_cached=True)
 
 
 class Arranger:
@@ -116,7 +124,9 @@ class Arranger:
         ids[row] = sequence
         foreign = (torch.arange(self._rows) != row)[:, None].expand_as(ids)
         call = Call(ids, range(len(sequence)), row, foreign)
-        yield Arrangement("in a batch", sequence, (call,))
+        yield (whole := Arrangement("in a batch", sequence, (call,)))
+        if self._has_cache:
+            yield _decoded(whole)
 
     def _padding(self, sequence: Tensor) -> Iterator[Arrangement]:
         """Beside a longer sequence. On the left, positions are counted as `generate` does."""
@@ -130,18 +140,16 @@ class Arranger:
             if side == "left" and self._has_positions:
                 positions = (mask.cumsum(1) - 1).clamp(min=0)
             call = Call(ids, tokens, 1, mask == 0, mask, positions)
-            yield Arrangement(f"padded on the {side}", sequence, (call,))
+            yield (whole := Arrangement(f"padded on the {side}", sequence, (call,)))
             if side == "left" and self._has_cache:
-                steps = _decoded(call, EXTRA + max(2, len(sequence) - _PADDED_STEPS))
-                name = "padded on the left, from a cache"
-                yield Arrangement(name, sequence, tuple(steps), is_cached=True)
+                yield _decoded(whole)
 
     def _packing(self, sequence: Tensor) -> Iterator[Arrangement]:
         ids = torch.cat([self._drawn(EXTRA), sequence])[None]
-        positions = torch.cat([torch.arange(EXTRA), torch.arange(len(sequence))])[None]
+        positions = torch.cat([torch.arange(n) for n in (*_PACKED_BEFORE, len(sequence))])[None]
         foreign = torch.arange(ids.shape[1])[None] < EXTRA
         call = Call(ids, range(EXTRA, ids.shape[1]), 0, foreign, position_ids=positions)
-        yield Arrangement("packed after another", sequence, (call,))
+        yield Arrangement("packed after others", sequence, (call,))
 
     def _cache(self, sequence: Tensor) -> Iterator[Arrangement]:
         length = len(sequence)
@@ -150,6 +158,7 @@ class Arranger:
         edges = {
             "steps": [0, *range(prompt, length + 1)],
             "chunks": sorted({0, first, min(2 * first + 1, length), length}),
+            "short chunks": [*(edge for edge in _SHORT_CHUNKS if edge < length), length],
         }
         for name, places in edges.items():
             parts = (sequence[None, start:stop] for start, stop in pairwise(places))

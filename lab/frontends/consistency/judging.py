@@ -87,7 +87,15 @@ class Alone:
         tensors = self.native.tensors
         step = torch.finfo(coarsest(self._runner.caller.modules.state()) or torch.float32).eps
         floats = {name: t for name, t in tensors.items() if t.is_floating_point()}
-        narrow = {name for name, t in floats.items() if torch.finfo(t.dtype).eps > step}
+        wide = self.wide.tensors if self.wide else {}
+        errors = {
+            name: relative_error(tensor, wide[name])
+            for name, tensor in floats.items()
+            if name in wide and wide[name].shape == tensor.shape
+        }
+        most = T.widening * max(step, *(errors.get(name, 0.0) for name in self.native.outputs))
+        narrow = {name for name, error in errors.items() if error > most}  # and widened again
+        narrow |= {name for name, t in floats.items() if torch.finfo(t.dtype).eps > step}
         if not narrow or not narrow.isdisjoint(self.native.outputs):
             return set()
         others = {name: t for name, t in tensors.items() if name not in narrow}
@@ -232,12 +240,20 @@ class Trial:
             return found
         if not (outcome and outcome.verdict is Verdict.MISMATCH and self._alone.has_budget):
             return self._beside_alone(found)
+        if self._is_float32_rounding():
+            return replace(found, remark="it agrees in float64, and errs as float32 can")
         name = self._alone.tap_called(outcome.culprit)
         if name not in self.differences.largest:
             name = self.differences.outputs[0]
         place = self.differences.place(name, self.differences.largest[name] / 3)
         found = replace(found, verdict=Verdict.MISMATCH, place=place, causes=outcome.causes)
         return self._leaking(found) or found
+
+    def _is_float32_rounding(self) -> bool:
+        """A short sequence's budget lacks the rounding that a longer call may spread over it."""
+        dtypes = {tensor.dtype for tensor in self._native.values() if tensor.is_floating_point()}
+        is_slight = max(self.differences.largest.values()) <= _OTHER_FORMULA
+        return self._formula is not None and dtypes == {torch.float32} and is_slight
 
     def _beside_alone(self, found: Finding) -> Finding:
         """With no budget, it passes if it is as near to float64 as the sequence alone is."""

@@ -63,8 +63,8 @@ def result_of(
 ) -> Result:
     """`texts` are the tokens of the sequence, where there is only one. A pass has the `caveats`."""
     by_label = {way.label: way for way in ways}
-    if by_label.keys() >= {"padding", "cache"}:
-        by_label["padding"].leave_faults_to(by_label["cache"])
+    for label in by_label.keys() & {"batch", "padding"} if "cache" in by_label else ():
+        by_label[label].leave_faults_to(by_label["cache"])
     repeat = next((way.deciding for way in ways if way.label == "repeat"), None)
     is_random = repeat is not None and repeat.verdict is Verdict.MISMATCH and repeat.leak is None
     outcomes = [_outcome(way, is_random and way.label != "repeat") for way in ways]

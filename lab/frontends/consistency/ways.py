@@ -45,14 +45,14 @@ class Way:
         return max(self.findings.values(), key=gravity, default=None)
 
     def leave_faults_to(self, cache: Way) -> None:
-        """What differs from a cache without padding too says nothing of the padding."""
+        """What differs from a cache for one sequence too says nothing of the batch or padding."""
         steps = next(iter(cache.findings.values()), None)
         if steps is None or steps.verdict is Verdict.ROUNDING:
             return
         for name, found in list(self.findings.items()):
             if found.arrangement.is_cached and found.leak is None:
                 del self.findings[name]
-                self.refusals[name] = "its cache does not pass without padding either"
+                self.refusals[name] = "its cache does not pass for one sequence either"
 
 
 class Ways:
