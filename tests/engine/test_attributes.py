@@ -240,3 +240,63 @@ def test_a_count_that_only_the_candidate_keeps_must_not_change_its_next_call():
     assert lab.check(Positioned("position", int), reference, x).verdict == "inconclusive"
     counting = Caching(lambda self, k, v: setattr(self, "calls", getattr(self, "calls", 0) + 1))
     assert lab.check(counting, Caching(sets()), x)
+
+
+class Slots:
+    def __init__(self):
+        self.keys, self.position = torch.zeros(6, 16), 0
+
+
+def writing(step):
+    def write(x, cache):
+        cache.keys[cache.position : cache.position + len(x)] = x
+        cache.position += step
+        return x @ cache.keys.T
+
+    return write
+
+
+@pytest.mark.parametrize(("step", "verdict"), [(4, "rounding"), (1, "inconclusive")])
+def test_the_position_of_a_cache_that_is_an_input_is_judged_though_it_is_too_full_for_more(
+    step, verdict
+):
+    result = lab.check(writing(step), writing(4), (randn(4, 16), cache := Slots()))
+    assert result.verdict == verdict, result
+    assert "new(cache.position)" in statuses(result, "judged" if step == 4 else "open")
+    assert cache.position == 0
+
+
+def test_the_length_of_a_memoised_table_may_differ():
+    def growing(least):
+        return lambda self, k, v: setattr(self, "length", max(least, len(k)))
+
+    assert lab.check(Caching(growing(32)), Caching(growing(0)), randn(4, 16))
+
+
+def test_a_librarys_cache_in_a_module_is_judged_and_put_back():
+    from transformers import DynamicCache
+
+    def holding(scale):
+        module = Caching(
+            lambda self, k, v: self.cache.update(scale * k[None, None], v[None, None], 0)
+        )
+        module.cache = DynamicCache()
+        return module
+
+    reference = holding(1)
+    assert lab.check(holding(1), reference, randn(4, 16))
+    assert not lab.check(holding(2), reference, randn(4, 16))
+    assert reference.cache.get_seq_length() == 0
+
+
+def test_gradients_do_not_reach_back_into_the_call_that_filled_a_cache():
+    class Attending(Caching):
+        def forward(self, x):
+            self.slots = torch.cat([self.slots, self.key(x)[None]])
+            return self.value(x) * self.slots.sum(0)
+
+    sides = Attending(None), Attending(None)
+    for side in sides:
+        side(randn(4, 16))
+    assert lab.check(*sides, randn(4, 16) + 1)
+    assert all(side.slots.requires_grad for side in sides)

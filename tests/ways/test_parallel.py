@@ -243,3 +243,41 @@ def test_a_compiled_model_is_the_reason_that_its_layers_are_not_judged(tmp_path)
     result = lab.check(tmp_path, lambda x, y: nn.functional.mse_loss(reference(x), y), (X, Y))
     (entry,) = (entry for entry in result.ledger if entry.name == "activations")
     assert (result.verdict, "torch.compile" in entry.reason) == ("rounding", True)
+
+
+@pytest.mark.parametrize(
+    ("momentum", "parts", "verdict"),
+    [
+        (0.1, 1, "rounding"),
+        (0.9, 1, "mismatch"),
+        (0.0, 1, "inconclusive"),
+        (0.1, 2, "inconclusive"),
+    ],
+)
+def test_what_a_step_writes_to_a_buffer_is_in_the_ledger(tmp_path, momentum, parts, verdict):
+    def observed(momentum):
+        model = small()
+        model[1].register_buffer("mean", torch.zeros(32))
+        model[1].register_forward_hook(
+            lambda layer, _, y: (layer.mean.lerp_(y.detach().mean(0), momentum), y)[1]
+        )
+        return model
+
+    accumulate(observed(momentum), tmp_path, parts)
+    model = observed(0.1)
+    result = lab.check(tmp_path, lambda x, y: F.mse_loss(model(x), y), (X, Y))
+    assert result.verdict == verdict, result
+    assert "new(1.mean)" in [entry.name for entry in result.ledger]
+
+
+def test_gradients_that_are_zeroed_for_each_micro_batch_are_named_under_a_short_bias(tmp_path):
+    def loss(model, x):
+        return model(x).square().mean()
+
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(16, 4))
+    with lab.recording(model, tmp_path):
+        for x in X.chunk(4):
+            model.zero_grad()
+            (loss(model, x) / 4).backward()
+    assert lab.check(tmp_path, lambda x: loss(model, x), X).causes[0].name == "accumulation"

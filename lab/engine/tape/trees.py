@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from copy import copy
 from enum import Enum
-from types import ModuleType
+from types import ModuleType, UnionType
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,13 @@ def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
 
     Of an object's attributes only the arrays count, since the rest are its settings.
     """
-    return _leaves(value, name, (), False)
+    return _leaves(value, name, (), False, Tensor | np.ndarray)
+
+
+def numbers(value: Any, name: str = "") -> dict[str, float]:
+    """Python's own numbers at any depth, those in an object's attributes too."""
+    found = _leaves(value, name, (), False, int | float)
+    return {path: leaf for path, leaf in found if isinstance(leaf, int | float)}
 
 
 def contents(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
@@ -67,17 +73,17 @@ def _parts(value: Any, name: str) -> dict[Any, tuple[str, Any]] | None:
 
 
 def _leaves(
-    value: Any, name: str, above: tuple[int, ...], in_object: bool
+    value: Any, name: str, above: tuple[int, ...], in_object: bool, counted: UnionType
 ) -> Iterator[tuple[str, Any]]:
     if id(value) in above or (len(above) > _DEEPEST and in_object):
         return
     if (parts := _parts(value, name)) is None:
-        if not in_object or isinstance(value, Tensor | np.ndarray):
+        if not in_object or isinstance(value, counted):
             yield name, value
         return
     in_object |= not _is_container(value)
     for path, part in parts.values():
-        yield from _leaves(part, path, (*above, id(value)), in_object)
+        yield from _leaves(part, path, (*above, id(value)), in_object, counted)
 
 
 def _rebuilt(

@@ -28,7 +28,8 @@ from lab.frontends.parallel.splits import (
     splits,
 )
 from lab.frontends.parallel.step import Place, Rank, Step, key
-from lab.results import Entry, gradient_name
+from lab.frontends.pytorch.arguments import is_same
+from lab.results import Entry, gradient_name, state_name
 
 _LOSS_SCALES = [2.0**-power for power in range(6, 33)]  # as mixed precision undoes them
 _NEAR = 1.1  # the ratio within which a measured factor is taken for a convention's
@@ -45,6 +46,7 @@ class Assembly:
         self.upstream: dict[str, Split] = {}  # the gradients of the activations
         self.gradients: dict[str, Split] = {}  # by the reference's names for its parameters
         self.parameters: dict[str, str] = {}  # the step's names for those
+        self.written: dict[str, Tensor] = {}  # the buffers, by the reference's names for them
         self.entries = [
             Entry(name=name, status="open", reason=why) for name, why in step.missing.items()
         ]
@@ -57,6 +59,7 @@ class Assembly:
             self._add_upstream()
             self._follow_one_replica()
         self._add_gradients()
+        self._add_buffers()
         if self.places and not step.trains and any(r.manifest.trained for r in step.ranks):
             reason = "no backward pass was inside lab.recording"
             entry = Entry(name="gradients", status="open", reason=reason, advice="gradients=False")
@@ -108,6 +111,24 @@ class Assembly:
     def _weights(self) -> list[float]:
         counts = {a * b for a in divisors(self.step.size) for b in (1, self.step.micro_batches)}
         return [scale / count for scale in (1.0, *_LOSS_SCALES) for count in sorted(counts)]
+
+    def _add_buffers(self) -> None:
+        """Each part of a batch updates a buffer anew, so only a step in one piece can be judged."""
+        wanted, held = self.reference.of_kind("written"), self.step.ranks[0].of_kind("written")
+        namesakes = {name: own for own, name in pair_names(held, wanted, lone=False).pairs}
+        for name, expected in wanted.items() if self.step.trains else ():
+            own = namesakes.get(name)
+            copies = (rank.of_kind("written").get(own or "") for rank in self.step.ranks)
+            if own is None or held[own].shape != expected.shape:
+                reason = "the step writes no buffer of that name and shape"
+            elif self.step.micro_batches > 1:
+                reason = "each micro-batch writes it again"
+            elif not all(copy is not None and is_same(copy, held[own]) for copy in copies):
+                reason = "each rank leaves other values in it"
+            else:
+                self.written[name] = held[own]
+                continue
+            self.entries.append(Entry(name=state_name(name), status="open", reason=reason))
 
     def _add_activations(self) -> None:
         for rank in self.step.ranks:

@@ -70,7 +70,9 @@ class Diagnoser:
         if first.finding.region.name in self._parameters:
             yield from self._unreduced_gradient(first)
             yield from self._factors(first)
-            yield from self._lost_contributions(first)
+            # A short bias has too few values to fit a weight to each part of the batch.
+            leading = [e for e in faults[:2] if e.finding.region.name in self._parameters]
+            yield from self._lost_contributions(max(leading, key=lambda e: e.expected.numel()))
         elif first.finding.region.role == "gradient":
             yield from self._unequal_weights(first)
             yield from self._factors(first)

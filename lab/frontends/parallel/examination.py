@@ -42,7 +42,7 @@ from lab.frontends.pytorch.outputs import Outputs
 from lab.frontends.pytorch.resizing import Resizing
 from lab.progress import Progress
 from lab.requests import Arithmetic, get_arithmetic
-from lab.results import Entry, gradient_name
+from lab.results import Entry, gradient_name, state_name
 from lab.results.ledger import Waivers
 
 LOSS = "loss"
@@ -130,6 +130,7 @@ def _examine_training(
     results = {} if loss is None else {LOSS: torch.tensor(loss, dtype=torch.float64)}
     for name in map(gradient_name, assembly.gradients):
         results[name] = _as_stored(assembly.splits[name].value, arithmetic)
+    results |= {state_name(name): buffer for name, buffer in assembly.written.items()}
     results = {n: t.reshape(found.tape.shapes[found.results[n]]) for n, t in results.items()}
     layering.seen = replace(layering.seen, results=results)
     for value, size in _sizes_of_partial_sums(assembly, layering, arithmetic):
@@ -171,7 +172,10 @@ def _traced(assembly: Assembly, terms: Terms, taps: list[Tap]) -> Trace:
         terms.inputs,
         state,
         _loss_among,
-        wanted=[gradient_name(name) for name in assembly.reference.of_kind("gradient")],
+        wanted=[
+            *map(gradient_name, assembly.reference.of_kind("gradient")),
+            *map(state_name, assembly.written),
+        ],
         upstream={LOSS: torch.ones(())},
         tables=[name for name, tensor in state.items() if is_table(tensor)],
     )

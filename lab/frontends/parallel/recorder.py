@@ -25,6 +25,7 @@ from lab.engine.tape.layouts import sketch
 from lab.engine.tape.taps import CHOICES, snapshot
 from lab.files import limits
 from lab.frontends.parallel.step import Manifest, Place, Rank, key
+from lab.frontends.pytorch.arguments import is_same
 
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _NARROW: dict[torch.dtype, Literal["bf16", "fp16"]] = {
@@ -84,6 +85,7 @@ class StepRecorder(TorchFunctionMode):
         for name, parameter in self._parameters().items():
             if (values := local(parameter)).numel() and values.is_floating_point():
                 self.rank.tensors[key("sample", name)] = torch.from_numpy(sketch(values))
+        before_step = self._buffers()
         with self._hooks as hooks:
             for name, layer in self._layers.items():
                 if isinstance(layer, torch.jit.ScriptModule):  # it takes no hooks
@@ -100,6 +102,9 @@ class StepRecorder(TorchFunctionMode):
         self.rank.manifest.trained += [name for name, p in parameters.items() if p.requires_grad]
         for name, parameter in parameters.items():
             self._keep_unless_cleared(name, parameter)
+        for name, buffer in self._buffers().items():
+            if name in before_step and not is_same(before_step[name], buffer):
+                self._keep(key("written", name), buffer)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _BACKWARD and args:
@@ -243,6 +248,15 @@ class StepRecorder(TorchFunctionMode):
             for name, parameter in module.named_parameters(layer, recurse=False):
                 named.setdefault(id(parameter), (name, parameter))
         return dict(named.values())
+
+    def _buffers(self) -> dict[str, Tensor]:
+        """Copies of those that hold floats."""
+        return {
+            name: local(buffer)
+            for layer, module in self._layers.items()
+            for name, buffer in module.named_buffers(layer, recurse=False)
+            if buffer.is_floating_point() and not buffer.is_meta
+        }
 
     def _keep(self, name: str, tensor: Tensor) -> None:
         self._bytes += tensor.numel() * tensor.element_size()

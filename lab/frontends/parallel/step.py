@@ -87,7 +87,10 @@ class Step:
 
 
 def key(kind: str, name: str, forward_pass: int = 0) -> str:
-    """A pass has `input`, `activation` and `upstream`; a parameter `gradient` and `sample`."""
+    """A pass has `input`, `activation` and `upstream`, and a parameter `gradient` and `sample`.
+
+    A buffer that the step changed has `written`.
+    """
     return f"{kind}/{forward_pass}/{name}"
 
 

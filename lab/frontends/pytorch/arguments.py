@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +18,8 @@ from lab.engine.tape import trees
 from lab.errors import LabError
 from lab.frontends.pytorch.devices import on_cpu
 from lab.frontends.pytorch.gradients import as_real
+
+_T = TypeVar("_T")
 
 
 class Inputs:
@@ -106,9 +108,16 @@ class Inputs:
 
     def held(self, arguments: Any) -> dict[str, Tensor]:
         """The tensors that some `arguments` now hold, in containers and objects such as a cache."""
+        return self._within(arguments, trees.tensors)
+
+    def numbers(self, arguments: Any) -> dict[str, float]:
+        """The Python numbers that they hold."""
+        return self._within(arguments, trees.numbers)
+
+    def _within(self, arguments: Any, find: Callable[[Any, str], dict[str, _T]]) -> dict[str, _T]:
         paths = pytree.tree_leaves_with_path(arguments, is_leaf=_is_shape)
         named = ((_argument_name(path, self._positional), leaf) for path, leaf in paths)
-        return {n: t for name, leaf in named for n, t in trees.tensors(leaf, name).items()}
+        return {path: part for name, leaf in named for path, part in find(leaf, name).items()}
 
 
 def _is_shape(value: Any) -> bool:

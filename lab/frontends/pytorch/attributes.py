@@ -99,6 +99,16 @@ class AttributeState:
         return not all(is_same(disturbed[key], t) for key, t in self._second_outputs.items())
 
     @cached_property
+    def numbers_after_two_calls(self) -> Mapping[str, float]:
+        """Empty if the reference takes no second call."""
+        left = list[Aftermath]()
+        twice = _twice(self._reference.function)
+        run = replace(self._reference, function=twice, select=lambda _: {}, on_return=left.append)
+        with suppress(Exception):
+            in_float64(run.without_copies, self._seed)
+        return left[0].counts.after if left else {}
+
+    @cached_property
     def _second_outputs(self) -> dict[str, Tensor]:
         return self._outputs(_twice(self._reference.function))
 

@@ -21,6 +21,7 @@ from lab.errors import LabError
 from lab.files import limits
 from lab.frontends.pytorch.arguments import Inputs, is_same, leaf_copy, writable_copy
 from lab.frontends.pytorch.blame import blamed
+from lab.frontends.pytorch.counts import Counts
 from lab.frontends.pytorch.definition import Definition
 from lab.frontends.pytorch.devices import Tf32, accelerators_of, on_cpu, require_usable
 from lab.frontends.pytorch.draws import DrawRecorder, Draws
@@ -62,7 +63,7 @@ class Run:
     trains_outside: bool = False  # it read a trainable parameter of no module that it names
     read: frozenset[int] = frozenset()  # the ids of the parameters that it was seen to read
     counters: Mapping[str, Tensor] = field(default_factory=dict)  # as it left them
-    numbers: Sequence[str] = ()  # the Python numbers in its attributes that it changed
+    counts: Counts = field(default_factory=Counts)
     cuts: Sequence[Cut] = ()  # by which it ran its batch in pieces
     # What it wrote in plain attributes, and in buffers that the reference lacks.
     attributes: Mapping[str, Tap] = field(default_factory=dict)
@@ -78,6 +79,7 @@ class Candidate:
         # Set once they are paired: the attributes that it writes, under the reference's names.
         self.renamed: Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]] = lambda _: {}
         self.written_attributes: Collection[str] = ()
+        self._attached: Collection[str] = ()  # the attributes that each run detaches
         self._uses_autograd = False  # in its forward pass, as a force field or a training step does
 
     @property
@@ -90,6 +92,8 @@ class Candidate:
         """Forward and, with an `upstream` gradient, backward."""
         try:
             try:
+                if upstream is not None:
+                    self._find_attached_state(sources, optional)
                 return self._recorded(sources, upstream, optional)
             except RuntimeError as error:
                 signs = ("require grad",) if upstream is None else _NO_GRADIENT
@@ -105,6 +109,13 @@ class Candidate:
         except Exception as error:
             trains = upstream is not None
             raise blamed("candidate", self.function, self.inputs, error, backward=trains) from error
+
+    def _find_attached_state(self, sources: Mapping[str, Source], optional: list[str]) -> None:
+        """A cache that an earlier call filled holds that call's graph, which is no part of this."""
+        if attached := {n for n, t in self.modules.attributes().items() if not t.is_leaf}:
+            self._attached = (
+                attached & self.call(sources, None, optional, record=True).attributes.keys()
+            )
 
     def _recorded(
         self, sources: Mapping[str, Source], upstream: Upstream | None, optional: list[str]
@@ -127,6 +138,8 @@ class Candidate:
     ) -> Run:
         with repeatable(self.seed), self.modules.kept(), ExitStack() as undo:
             generators, written = generator_states(), WrittenWeights(self.modules.parameters())
+            kept = self.modules.attributes() if self._attached else {}
+            self.modules.set_attributes({name: kept[name].detach() for name in self._attached})
             leaves = {n: leaf_copy(t, t.dtype, t.device) for n, t in self.inputs.tensors.items()}
             with torch.set_grad_enabled(upstream is not None or self._uses_autograd):
                 given = {name: writable_copy(leaf) for name, leaf in leaves.items()}
@@ -140,13 +153,15 @@ class Candidate:
                 for tensor in given.values():
                     recorder.ignore(tensor)
                 written_attributes = self.modules.watch_attributes(self.modules.attributes())
-                changed_numbers = self.modules.watch_numbers()
+                args, kwargs = arguments = self.inputs.arguments(given)
+                counted = Counts.watched(self.modules, self.inputs, arguments)
                 tapped = tappable(self.modules.by_name()) if record else {}
                 with (
                     nullcontext() if is_shy else written,
                     recorder.recording(tapped, functions=is_watched),
                 ):
-                    returned, held = self._invoke(given)
+                    returned = self.function(*args, **kwargs)
+                held, counts = self.inputs.held(arguments), counted()
                 outputs = Outputs.of(returned)
             taps = {
                 n: recorder.tap(t, n, recorder.root) for n, t in outputs.tensors.items() if record
@@ -184,7 +199,6 @@ class Candidate:
                 for n, t in (loose | written_attributes() if record else {}).items()
             }
             counters = {name: t.detach() for name, t in self.modules.counters().items()}
-            numbers = changed_numbers()
             has_drawn = generator_states() != generators
         results = {
             n: on_cpu(t.detach()) for n, t in (outputs.tensors | gradients | changed).items()
@@ -216,7 +230,7 @@ class Candidate:
             trains_outside=bool(recorder.trained - set(map(id, self.state.values()))),
             read=frozenset(recorder.read),
             counters=counters,
-            numbers=numbers,
+            counts=counts,
             cuts=cuts,
             attributes={
                 name: tap
@@ -257,10 +271,6 @@ class Candidate:
     def _is_shy(self) -> bool:
         """Whether watching its functions would change which kernels it runs."""
         return self.is_compiled or any(map(has_fast_path, self.modules.by_name().values()))
-
-    def _invoke(self, given: dict[str, Tensor]) -> tuple[Any, dict[str, Tensor]]:
-        args, kwargs = self.inputs.arguments(given)
-        return self.function(*args, **kwargs), self.inputs.held((args, kwargs))
 
     def _gradients(
         self,

@@ -16,6 +16,7 @@ from lab.engine.budget.tables import keep_wide
 from lab.engine.tape.masks import Mask
 from lab.engine.tape.trace import Forward, Traceable
 from lab.frontends.pytorch.arguments import Inputs, leaf_copy
+from lab.frontends.pytorch.counts import Counts
 from lab.frontends.pytorch.devices import OnCpu
 from lab.frontends.pytorch.draws import DrawReplay, Draws
 from lab.frontends.pytorch.gradients import as_real, differentiate
@@ -32,7 +33,7 @@ class Aftermath(NamedTuple):
     outputs: Collection[Tensor]
     shared: Mapping[str, bool]  # the weights that were not copied, and whether each was written
     attributes: Mapping[str, Tensor]  # the plain ones that it wrote
-    numbers: Collection[str]  # the Python numbers in attributes that it changed
+    counts: Counts
 
 
 @dataclass(frozen=True)
@@ -117,18 +118,19 @@ class Definition:
         with without_function_modes():
             written = WrittenWeights(shared.values())
 
-        attributes, numbers = dict[str, Tensor](), list[str]()
+        attributes, counts = dict[str, Tensor](), Counts()
 
         # Backward too needs the swapped state, since a checkpoint runs the module again there.
         def forward_and_backward() -> dict[str, Tensor]:
+            nonlocal counts
             args, kwargs = self.inputs.arguments(given)
             written_attributes = self._copy_attributes(dtype)
-            changed_numbers = self.modules.watch_numbers()
+            counted = Counts.watched(self.modules, self.inputs, (args, kwargs))
             with forward(), self.host, written if shared else nullcontext():
                 outputs = dict(self.select(Outputs.of(self.function(*args, **kwargs))))
             given.update(self.inputs.held((args, kwargs)))
             attributes.update(written_attributes())
-            numbers.extend(changed_numbers())
+            counts = counted()
             usable = {
                 n: g
                 for n, g in self.upstream.items()
@@ -144,7 +146,7 @@ class Definition:
         ):
             results, after = self.modules.run_with(state, forward_and_backward)
         is_written = {name: weight in written for name, weight in shared.items()}
-        self.on_return(Aftermath(given | after, results.values(), is_written, attributes, numbers))
+        self.on_return(Aftermath(given | after, results.values(), is_written, attributes, counts))
         changed = {
             state_name(n): t for n, t in {**given, **after, **self.renamed(attributes)}.items()
         }

@@ -99,12 +99,16 @@ def _is_helper(value: Any) -> bool:
 
 @lru_cache(1024)
 def _is_plain(kind: type) -> bool:
-    """Whether a class is the user's own or a bare holder. A library's may be any machinery."""
+    """Whether a class is the user's own, a bare holder or a cache. Others may be any machinery."""
     if issubclass(kind, Tensor | nn.Module | Enum | type) or kind.__module__.startswith("lab."):
         return False
     if issubclass(kind, SimpleNamespace | UserDict | UserList) or kind.__module__ == "__main__":
         return True
     if kind.__module__.partition(".")[0] in sys.stdlib_module_names:
         return False
+    if any(
+        "Cache" in base.__name__ for base in kind.__mro__
+    ):  # of keys and values, or a layer of one
+        return True
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
     return not (file and is_installed(file))

@@ -110,17 +110,10 @@ class Modules(nn.Module):
 
         return written
 
-    def watch_numbers(self) -> Callable[[], list[str]]:
-        """A function that names the Python numbers in attributes that have changed since."""
-
-        def numbers() -> dict[str, float]:
-            parts = (each for *_, name, v in self._holders() for each in trees.contents(v, name))
-            return {path: part for path, part in parts if isinstance(part, int | float)}
-
-        before = numbers()
-        return lambda: [
-            name for name, now in numbers().items() if repr(before.get(name)) != repr(now)
-        ]
+    def numbers(self) -> dict[str, float]:
+        """The Python numbers in plain attributes, containers and helpers."""
+        parts = (each for *_, name, held in self._holders() for each in trees.contents(held, name))
+        return {path: part for path, part in parts if isinstance(part, int | float)}
 
     def _holders(self) -> Iterator[Slot]:
         """Each attribute that could hold state."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,7 +12,9 @@ from torch import Tensor
 from lab.arithmetic.calls import tensors_in
 from lab.arithmetic.internals import pytree
 from lab.engine.judge.driver import Examination
+from lab.engine.thresholds import THRESHOLDS as T
 from lab.errors import LabError
+from lab.files.pairing import pair_names
 from lab.frontends.pytorch.examination import examine_trial
 from lab.frontends.pytorch.references import WithModules, referred
 from lab.frontends.pytorch.trial import NewTrial, Trial
@@ -49,18 +52,55 @@ def with_other_state_tested(trial: Trial, found: Examination, new_trial: NewTria
 
 def with_counts_tested(trial: Trial, found: Examination) -> Examination:
     """A position that is never advanced leaves the first call right, and all later ones wrong."""
-    keys = [key for key in map(state_name, trial.unpaired_counts) if key not in trial.waivers]
-    if not keys or found.verdict is not Verdict.ROUNDING:
+    if found.verdict is not Verdict.ROUNDING:
         return found
+    entries = {entry.name: entry for entry in _counts_by_name(trial)}
+    changed = [*trial.unpaired_counters, *trial.reference_counts.changed]
+    keys = map(state_name, changed or trial.run.counts.changed)
+    if unsettled := [key for key in keys if key not in entries and key not in trial.waivers]:
+        doubt = _doubt_after_second_call(trial, is_needed=bool(changed))
+        entries |= {
+            key: Entry(name=key, status="open" if doubt else "judged", reason=doubt)
+            for key in unsettled
+        }
+    others = [entry for entry in found.remarks.entries if entry.name not in entries]
+    return found.with_remarks(entries=[*others, *entries.values()]) if entries else found
+
+
+def _counts_by_name(trial: Trial) -> Iterator[Entry]:
+    """The reference's numbers that the candidate has too, where their values settle the matter."""
+    expected, actual = trial.reference_counts, trial.run.counts
+    if not (changed := set(expected.changed)):
+        return
+    for own, name in pair_names(actual.after, expected.after, lone=False).pairs:
+        if name not in changed or expected.before.get(name) != actual.before.get(own):
+            continue
+        steps = expected.step(name), actual.step(own)
+        may_be_rounded = isinstance(steps[0], float) and math.isclose(*steps, rel_tol=T.tight_most)
+        if steps[0] == steps[1]:
+            yield Entry(name=state_name(name))
+        elif not may_be_rounded and _goes_on(trial, name):
+            reason = (
+                f"the candidate leaves {actual.after[own]:g} in it, and the reference "
+                f"{expected.after[name]:g}"
+            )
+            yield Entry(name=state_name(name), status="open", reason=reason)
+
+
+def _goes_on(trial: Trial, name: str) -> bool:
+    """A number that a second call leaves alone, such as the length of a table, is no count."""
+    return trial.attributes.numbers_after_two_calls.get(name) != trial.reference_counts.after[name]
+
+
+def _doubt_after_second_call(trial: Trial, *, is_needed: bool) -> str:
+    """A clause on why the state may be wrong, or nothing."""
     try:
-        if _examine_second_call(trial).whole.verdict is not Verdict.MISMATCH:
-            return found
+        differs = _examine_second_call(trial).whole.verdict is Verdict.MISMATCH
     except _NO_SECOND_CALL:
-        return found
-    reason = "the call changes it, and the two sides then differ in a second call"
-    entries = [entry for entry in found.remarks.entries if entry.name not in keys]
-    entries += [Entry(name=key, status="open", reason=reason) for key in keys]
-    return found.with_remarks(entries=entries)
+        return (
+            "only a second call could judge it, and none runs on these inputs" if is_needed else ""
+        )
+    return "the call changes it, and the two sides then differ in a second call" if differs else ""
 
 
 def _examine_second_call(trial: Trial) -> Examination:

@@ -21,6 +21,7 @@ from lab.formats import Format, format_of
 from lab.frontends.pytorch.arguments import Inputs, is_same
 from lab.frontends.pytorch.attributes import AttributeState, Counterpart
 from lab.frontends.pytorch.candidate import Candidate
+from lab.frontends.pytorch.counts import Counts
 from lab.frontends.pytorch.definition import Aftermath, Definition
 from lab.frontends.pytorch.devices import on_cpu, require_usable
 from lab.frontends.pytorch.dtypes import InferredArithmetic
@@ -85,7 +86,7 @@ class Trial:
         self.spare_outputs: tuple[str, ...] = ()
         self._writes: list[str] | None = None
         self.reference_counters: dict[str, Tensor] = {}  # as it leaves them, once it has run
-        self._reference_numbers: Collection[str] = ()
+        self.reference_counts = Counts()
         weights = {name: self._weight(name) for name in self.state}
         self.definition = Definition(
             reference,
@@ -124,15 +125,14 @@ class Trial:
         return {name: own for own, name in pairs.pairs}
 
     @property
-    def unpaired_counts(self) -> list[str]:
-        """The Python numbers that a side changes, and the counters of the reference's alone."""
+    def unpaired_counters(self) -> list[str]:
+        """Those that the reference advances and the candidate lacks, once it has run."""
         before = self.modules.counters()
-        advanced = [
+        return [
             name
             for name, after in self.reference_counters.items()
             if name not in self.counter_namesakes and not is_same(before[name], after)
         ]
-        return [*advanced, *self._reference_numbers] or list(self.run.numbers)
 
     def _pair_attributes(self, unpaired: Collection[str]) -> None:
         """From here on, each that both sides write is a result like a buffer's update."""
@@ -314,7 +314,7 @@ class Trial:
     def _note_writes(self, after: Aftermath) -> None:
         if self._writes is not None:
             return
-        self._sets_attributes, self._reference_numbers = bool(after.attributes), after.numbers
+        self._sets_attributes, self.reference_counts = bool(after.attributes), after.counts
         before, counters = {**self.inputs.tensors, **self.definition.state}, self.modules.counters()
 
         def is_written(name: str, tensor: Tensor) -> bool:
