@@ -14,7 +14,7 @@ from lab.engine.budget.promotion import exclusively
 from lab.errors import LabError
 from lab.experiments.example_engine import example
 from lab.experiments.pretrained import Pretrained
-from lab.files.logprobs import read_parts
+from lab.files.logprobs import batch_in, read_parts
 from lab.frontends.logprobs.exhibits import Decode, coloured_text, gaps_chart
 from lab.frontends.logprobs.judging import Judged, judge_side
 from lab.frontends.logprobs.measures import compare_arrays, measures_table
@@ -47,6 +47,7 @@ def check_logprobs(
     Args:
         logprobs: An array or ragged lists in which `[b, t]` scores token t, or the answer of
             llama.cpp's server, vLLM or SGLang. A row shorter than its ids scores the last tokens.
+            A trainer's batch, as a dict, also gives the ids, the masks and its own log-probs.
         model: A causal language model, which is run in float64 and left as it was. In its place a
             second set of log-probs can show a fault, but never `rounding`.
         input_ids: Of prompt and response, or a dict that also has the `attention_mask`. For an
@@ -62,6 +63,10 @@ def check_logprobs(
         raise LabError("lab.check_logprobs cannot run inside lab.emulate. Pass arithmetic instead.")
     if isinstance(model, str | PathLike):
         raise LabError("model: give the loaded model. For names and files, run a Logprobs request.")
+    if parts := batch_in(logprobs):
+        given = {"input_ids": input_ids, "mask": mask, "trainer": trainer}
+        parts = _with_attention(parts) | {n: part for n, part in given.items() if part is not None}
+        logprobs, input_ids, mask, trainer = map(parts.get, ("logprobs", *given))
     if model is not None and not callable(model) and trainer is None:
         model, trainer = None, model
     sides = {"engine": read_rows(logprobs, "logprobs")}
@@ -105,11 +110,17 @@ def run(request: Logprobs, progress: Progress) -> Result:
             parts["input_ids"] = [pretrained.tokens(request.prompt, None)[0]] * count
         model = pretrained.load(pretrained.config.dtype or torch.float32, "eager")
         tokenizer = _tokenizer_of(model)
-    if (attention := parts.pop("attention_mask", None)) is not None:
-        parts["input_ids"] = {"input_ids": parts.get("input_ids"), "attention_mask": attention}
     options: dict[str, Any] = {"arithmetic": request.arithmetic, "tokenizer": tokenizer}
-    result = check_logprobs(**parts, model=model, **options, progress=progress)
+    result = check_logprobs(**_with_attention(parts), model=model, **options, progress=progress)
     return result.model_copy(update={"request": request.to_dict()})
+
+
+def _with_attention(parts: Mapping[str, Any]) -> dict[str, Any]:
+    """A batch's parts as arguments, among which the attention mask goes with the ids."""
+    arguments = dict(parts)
+    if (attention := arguments.pop("attention_mask", None)) is not None:
+        arguments["input_ids"] = {"input_ids": parts.get("input_ids"), "attention_mask": attention}
+    return arguments
 
 
 def _tokenizer_of(model: Any) -> Any:

@@ -3,12 +3,14 @@
 import json
 import re
 from collections.abc import Mapping
+from itertools import count, takewhile
 from typing import Any
 
 from lab.errors import LabError
+from lab.files.layout import Hints
 from lab.files.limits import TEXT_BYTES
 from lab.files.paths import AnyPath, as_path
-from lab.files.reading import read_tensors, reading
+from lab.files.reading import read_contents, read_tensors, reading
 from lab.files.text import decode_text
 
 NAMES = {  # under which trainers keep each part of a batch
@@ -23,17 +25,31 @@ _BLANK = re.compile(r"\s*")
 
 def read_parts(path: AnyPath, part: str) -> dict[str, Any]:
     """What a file holds, by the keys of `NAMES`. It must have `part`, under a name or alone."""
-    is_json = as_path(path).suffix.lower() in (".json", ".jsonl")
-    held = _read_json(path) if is_json else read_tensors(path)
-    found = _named_parts(held)
-    # A server's answer may use one of the names for something else, such as `tokens`.
-    if part in found and (not is_json or part != "logprobs" or "input_ids" in found):
+    if as_path(path).suffix.lower() in (".json", ".jsonl"):
+        value = _read_json(path)
+        found = batch_in(value) if part == "logprobs" else _named_parts(value)
+        return found if part in found else {part: value}
+    entries = read_contents(path, Hints(plain_numbers=True)).tensors
+    if part in (found := _named_parts(_with_rows_listed(entries))):
         return found
-    if is_json:
-        return {part: held}
-    if len(held) > 1:
+    if len(held := read_tensors(path)) > 1:
         raise LabError(f"{path}: It holds several tensors, and none is called {NAMES[part][0]}.")
     return {part: next(iter(held.values()))}
+
+
+def batch_in(value: Any) -> dict[str, Any]:
+    """The parts of a trainer's batch. A server's answer has none, though it may use one name."""
+    found = _named_parts(value)
+    return found if found.keys() >= {"logprobs", "input_ids"} else {}
+
+
+def _with_rows_listed(entries: Mapping[str, Any]) -> dict[str, Any]:
+    """A ragged part is read as an entry for each row: `tokens.0`, `tokens.1` and so on."""
+    held = dict(entries)
+    for name in (name for names in NAMES.values() for name in names if f"{name}.0" in entries):
+        rows = (f"{name}.{row}" for row in count())
+        held[name] = [entries[row] for row in takewhile(entries.__contains__, rows)]
+    return held
 
 
 def _named_parts(held: Any) -> dict[str, Any]:

@@ -155,6 +155,8 @@ def test_any_ids_are_padding_under_a_mask_that_counts_a_first_token():
         ([], IDS, None, "no log-prob"),
         (VALUES, None, None, "input_ids"),
         (LATE, None, None, "input_ids"),
+        (LATE, PROMPT[1:], None, "prompt has 2 tokens"),
+        ({"logprobs": torch.tensor(VALUES)}, IDS, None, "logprobs"),
         ({"output_token_logprobs": TRIPLES, "completion_tokens": 4}, PROMPT, None, "3 of its 4"),
         (VALUES, PROMPT, None, "3 log-probs for 2"),
         (VALUES, [1.5, 2, 3], None, "input_ids"),
@@ -182,6 +184,18 @@ def test_the_command_reads_a_models_folder_and_a_saved_batch(tmp_path):
     assert [outcome.verdict for outcome in result.candidates] == ["mismatch", "rounding"]
     assert result.causes[0].estimate == pytest.approx(0.5, rel=0.03)
     assert len(result.exhibit("tokens").passages[0].tokens) == 20
+
+
+@pytest.mark.parametrize("row", [list, torch.tensor])
+def test_a_ragged_batch_is_read_alike_from_a_dict_and_from_a_file(tmp_path, row):
+    batch = {
+        "tokens": [row(IDS), row(IDS[:-1])],
+        "rollout_log_probs": [row(VALUES), row(VALUES[:-1])],
+        "log_probs": [row(VALUES), row(VALUES[:-1])],
+    }
+    torch.save(batch | {"step": 3}, path := tmp_path / "batch.pt")
+    for result in lab.check_logprobs(batch), lab.run({"kind": "logprobs", "logprobs": str(path)}):
+        assert (result.verdict, result.candidates[0].tensors[0].shape) == ("inconclusive", (5,))
 
 
 def test_answers_in_json_lines_are_one_sequence_each(tmp_path):

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from copy import copy
 from enum import Enum
-from types import ModuleType, UnionType
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -19,12 +19,12 @@ def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
 
     Of an object's attributes only the arrays count, since the rest are its settings.
     """
-    return _leaves(value, name, (), False, Tensor | np.ndarray)
+    return _leaves(value, name, (), False, (Tensor, np.ndarray))
 
 
 def numbers(value: Any, name: str = "") -> dict[str, float]:
     """Python's own numbers at any depth, those in an object's attributes too."""
-    found = _leaves(value, name, (), False, int | float)
+    found = _leaves(value, name, (), False, (int, float))
     return {path: leaf for path, leaf in found if isinstance(leaf, int | float)}
 
 
@@ -73,7 +73,7 @@ def _parts(value: Any, name: str) -> dict[Any, tuple[str, Any]] | None:
 
 
 def _leaves(
-    value: Any, name: str, above: tuple[int, ...], in_object: bool, counted: UnionType
+    value: Any, name: str, above: tuple[int, ...], in_object: bool, counted: tuple[type, ...]
 ) -> Iterator[tuple[str, Any]]:
     if id(value) in above or (len(above) > _DEEPEST and in_object):
         return

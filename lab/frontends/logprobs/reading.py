@@ -34,7 +34,14 @@ def read_rows(given: Any, what: str) -> list[list[Score]]:
         rows = _rows(as_lists(given))
     except LabError as error:
         raise LabError(f"{what}: {error}") from None
-    except (TypeError, ValueError, KeyError, IndexError, AttributeError, OverflowError) as error:
+    except (
+        TypeError,
+        ValueError,
+        LookupError,
+        AttributeError,
+        OverflowError,
+        RuntimeError,
+    ) as error:
         raise LabError(
             f"{what}: this is no array of log-probs, nor a whole answer of llama.cpp's server, "
             f"vLLM or SGLang ({type(error).__name__}: {str(error)[:80]})."

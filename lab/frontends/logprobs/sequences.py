@@ -242,6 +242,11 @@ def _placed(
 ) -> list[Score]:
     """A score for each token. They end at `stop`, or begin at `start` if the first is blank."""
     spare = len(tokens) - len(scores)
+    if spare < 0 and (prompt := next((t for t, s in enumerate(scores) if s.part == "reply"), 0)):
+        raise LabError(
+            f"the {side}'s prompt has {prompt:,} tokens, and input_ids is not that prompt. Give "
+            "the ids that it had, with any that it adds at the start."
+        )
     if spare < 0:
         raise LabError(
             f"the {side} has {len(scores):,} log-probs for {len(tokens):,} tokens. Give the ids of "
