@@ -23,12 +23,13 @@ from lab.engine.judge.subject import Display, Remarks, Subject
 from lab.engine.layers.alignment import Setting
 from lab.engine.layers.layering import Layering, Observed
 from lab.engine.tape import trees
+from lab.engine.tape.pieces import cuts_among, with_calls_joined
 from lab.engine.tape.taps import Recorder, snapshot
 from lab.engine.tape.trace import Forward, Traceable, UntraceableError, trace
 from lab.formats import Format
 from lab.frontends.pytorch.explanations import Explainer
 from lab.requests import Arithmetic
-from lab.results import Entry, Outcome, gradient_name, state_name
+from lab.results import Entry, Outcome, gradient_name, role_of, state_name
 from lab.training.layers import known_mistakes, with_mistake
 from lab.training.learner import Learner
 from lab.training.passes import (
@@ -129,10 +130,13 @@ def _layers(
     inputs = trees.tensors((start.batch.inputs, start.batch.keywords))
     modules = dict(reference.named_modules())
     traceable = Traceable(partial(start.run, reference), modules, [*inputs.values()], start.state)
-    found = trace(traceable, seed, taps=recorder.taps)
+    batches = {len(tensor) for tensor in inputs.values() if tensor.ndim}
+    ends = [*(t for name, t in results.items() if role_of(name) == "output"), *inputs.values()]
+    taps = with_calls_joined(recorder.taps, batches, cuts_among(recorder.taps, ends, batches))
+    found = trace(traceable, seed, taps=taps)
     owners = {f(name): layer_of(name) for name in start.state for f in (gradient_name, state_name)}
     setting = Setting(found, arithmetic, seed, explain=Explainer(found).of_region)
-    return Layering(setting, Observed(recorder.taps, results, {}, owners)).alignment
+    return Layering(setting, Observed(taps, results, {}, owners)).alignment
 
 
 def _start(candidate: Learner, reference: Learner, batch: Batch) -> _Start:

@@ -23,6 +23,13 @@ def test_a_product_in_many_parts_passes_where_the_parts_can_be_seen(seed):
     assert [check.violation for check in checks_of(draw(seed), ["module"])] == [None]
 
 
+@pytest.mark.parametrize(
+    ("seed", "entry_point"), [(14033, "training"), (14035, "dumps"), (14146, "dumps")]
+)
+def test_micro_batches_are_joined_and_shards_are_judged_with_their_layer(seed, entry_point):
+    assert [check.violation for check in checks_of(draw(seed), [entry_point])] == [None]
+
+
 def test_fresh_norms_whose_names_are_exchanged_raise_no_alarm_on_their_gradients():
     assert [check.violation for check in checks_of(draw(4885), ["module"])] == [None]
 

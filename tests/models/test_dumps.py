@@ -74,6 +74,15 @@ def test_a_dump_under_the_references_name_is_no_pass_even_if_the_next_is_right()
     assert (result.verdict, result.culprit) == ("mismatch", LAYER)
 
 
+def test_a_dump_inside_a_layer_is_excused_only_by_that_layers_later_dump():
+    head, shard = (
+        {"lm_head": dumps()["lm_head"]},
+        {"lm_head.shard": torch.randn_like(dumps()["lm_head"])},
+    )
+    assert lab.check(shard | head, *model())
+    assert lab.check(head | shard, *model()).verdict == "inconclusive"
+
+
 def test_a_last_dump_that_is_like_nothing_is_no_pass():
     some = {"a": dumps()["model.layers.0"], "b": torch.randn(1, 24, 64).to(BF16)}
     result = lab.check(some, *model())

@@ -20,11 +20,14 @@ def entries_of(layering: Layering) -> Iterator[Entry]:
     judged = {n: v for n, v in results.items() if n in layering.seen.results or v in matches}
     shown = {value for node in tape.between((), judged.values()) for value in node.results}
     precedes_an_output = _preceding(layering, judged, shown)
+    inside = _inside_matched_layers(layering)
     # Each rank or run may have a folder of its own, and one's outputs say nothing of another's.
     by_file_name = {PurePosixPath(tap.name).name: tap.name for tap in layering.matched}
     for tap in layering.unmatched:
         if tap.value.isnan().any():
             reason = "it holds NaN, and is like no tensor of the reference"
+        elif tap in inside:
+            continue
         elif (value := layering.trace.layers.get(tap.name)) is not None:
             if layering.tape.shapes[value].numel() == tap.value.numel():
                 continue
@@ -45,6 +48,17 @@ def entries_of(layering: Layering) -> Iterator[Entry]:
             yield Entry(name=name, status="open", reason=reason)
     for name in (name for name in results if name not in judged):
         yield _unreached(layering, name, is_inner=results[name] in shown)
+
+
+def _inside_matched_layers(layering: Layering) -> set[Tap]:
+    """Dumps such as `head.shard0` before `head`, whose faults that layer's own dump would show."""
+    inside, prefixes = set[Tap](), tuple[str, ...]()
+    for tap in reversed(layering.seen.taps):
+        if tap.name.startswith(prefixes):
+            inside.add(tap)
+        elif tap in layering.matched and not OUTPUT_NAME.fullmatch(tap.name):
+            prefixes += (f"{tap.name}.",)
+    return inside
 
 
 def _preceding(
