@@ -30,6 +30,10 @@ def test_micro_batches_are_joined_and_shards_are_judged_with_their_layer(seed, e
     assert [check.violation for check in checks_of(draw(seed), [entry_point])] == [None]
 
 
+def test_keys_are_not_judged_before_a_function_adds_their_bias():
+    assert [check.violation for check in checks_of(draw(14013), ["function"])] == [None]
+
+
 def test_fresh_norms_whose_names_are_exchanged_raise_no_alarm_on_their_gradients():
     assert [check.violation for check in checks_of(draw(4885), ["module"])] == [None]
 

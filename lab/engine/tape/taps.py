@@ -35,6 +35,7 @@ _LAYERS = {
     "scaled_dot_product_attention": 3,
 }
 _MATMULS = ("matmul", "__matmul__", "mm")  # layers too, where the second operand is a matrix
+_ADDS = ("add", "add_", "__add__", "__radd__", "__iadd__")
 _LOSSES = ("cross_entropy", "nll_loss")
 _AS_VALUES = ("numpy", "__array__", "tolist")  # ways out of torch that keep the dtype
 _AS_MEMORY = ("__dlpack__", "data_ptr")
@@ -105,6 +106,7 @@ class Recorder(TorchFunctionMode):
         self._keep, self._watch, self._gradients = keep, watch, gradients
         self._seen: dict[tuple[int, int], tuple[ref[Tensor], Tap | None]] = {}
         self._lineages = lineages
+        self._product: Tap | None = None  # of the latest matmul
         self.leaves_torch = self.has_own_kernel = self.detaches = self.has_hooks = False
         self.read: set[int] = set()  # the ids of the parameters that its functions were given
         self.trained: set[int] = set()  # those among them that a gradient can reach
@@ -161,6 +163,7 @@ class Recorder(TorchFunctionMode):
             label = f"{frame.label}.{name}".lstrip(".") + _ordinal(frame.calls[name])
             frame = Frame(frame.layer, label, frame, is_function=True)
             self._take_arguments(frame, args[:activations])
+        unbiased = self._take_back_product(args) if name in _ADDS else None
         results = func(*args, **(kwargs or {}))
         if self._lineages:
             self._follow(self._lineages, func, (args, list((kwargs or {}).values())), results)
@@ -173,7 +176,25 @@ class Recorder(TorchFunctionMode):
         if activations == 1 and (weight := next(tensors_in(args[1:]), None)) is not None:
             for tap in self.taps[first:]:
                 tap.weight = ref(weight)
+        if unbiased and (biased := self.tap(results, unbiased.name, unbiased.frame)):
+            biased.weight = unbiased.weight
+        if is_matmul and self.taps[first:] and self.taps[-1].is_result:
+            self._product = self.taps[-1]
         return results
+
+    def _take_back_product(self, terms: Any) -> Tap | None:
+        """The last tap, if it is a matmul's that now gets its bias: `x @ w + b` is one layer."""
+        if not self.taps or self.taps[-1] is not self._product or self._product.is_layer:
+            return None
+        with without_function_modes():
+            tensors = sorted((t for t in terms if isinstance(t, Tensor)), key=Tensor.dim)
+            if len(tensors) != 2 or not tensors[0].ndim == 1 < tensors[1].ndim:
+                return None
+            known, tap = self._seen.get(identity := _identity(tensors[1]), (None, None))
+        if known is None or known() is not tensors[1] or tap is not self._product:
+            return None
+        del self._seen[identity]
+        return self.taps.pop()
 
     def _follow(self, lineages: Lineages, func: Any, given: Any, results: Any) -> None:
         """Note what a function read, whether it cut a gradient off, and what it rounded to."""
