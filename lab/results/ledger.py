@@ -47,6 +47,8 @@ ALLOWANCES = {
     "calibrated": "GPTQ, AWQ and the like move weights beyond their nearest level, but evenly.",
     "rounded_reference": "A reference whose weights were all cast to 16 bits may be off by that "
     "rounding from the candidate's source.",
+    "rounded_start": "The reference starts from the candidate's cache, if that is within a few "
+    "roundings of its own.",
     "stored_logprobs": "Log-probs that were all kept in 16 bits or to a few decimals may be off by "
     "that rounding too.",
     "amplified": "The model amplifies rounding past any useful budget, and every layer is sound.",

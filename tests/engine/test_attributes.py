@@ -1,7 +1,10 @@
 """What a module keeps in plain attributes is judged like a buffer, and put back."""
 
+import copy
 from collections import deque
+from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -300,3 +303,61 @@ def test_gradients_do_not_reach_back_into_the_call_that_filled_a_cache():
         side(randn(4, 16))
     assert lab.check(*sides, randn(4, 16) + 1)
     assert all(side.slots.requires_grad for side in sides)
+
+
+@dataclass(slots=True)
+class Place:
+    position: object
+
+
+def advance(place, x, step):
+    y = x * float(np.sum(place.position))
+    place.position += step
+    return y
+
+
+@pytest.mark.parametrize("start", [3, np.int64(3), np.array([3]), np.array(3)], ids=repr)
+@pytest.mark.parametrize(("step", "verdict"), [(1, "rounding"), (0, "inconclusive")])
+def test_a_position_in_slots_or_in_numpy_is_judged_and_put_back(start, step, verdict):
+    class Stepping(nn.Module):
+        def __init__(self, step):
+            super().__init__()
+            self.place, self.step = Place(copy.copy(start)), step
+
+        def forward(self, x):
+            return advance(self.place, x, self.step)
+
+    sides = Stepping(step), Stepping(1)
+    assert lab.check(*sides, randn(8)).verdict == verdict
+    assert [side.place.position for side in sides] == [3, 3]
+
+
+@pytest.mark.parametrize(("step", "verdict"), [(1, "rounding"), (0, "inconclusive")])
+def test_an_argument_that_holds_only_a_number_is_judged_and_left_as_it_was(step, verdict):
+    sides = (lambda x, place, step=each: advance(place, x, step) for each in (step, 1))
+    assert lab.check(*sides, (randn(8), place := Place(3))).verdict == verdict
+    assert place.position == 3
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.linear = nn.Linear(32, 32)
+        self.register_buffer("state", torch.zeros(4, 32))
+
+    def forward(self, x):
+        self.state.copy_(self.state * 0.875 + self.linear(x).detach())
+        return self.state.tanh()
+
+
+def rounded_start(bug):
+    candidate, reference = Recurrent().bfloat16(), Recurrent()
+    *earlier, x = randn(6, 4, 32, dtype=torch.bfloat16)
+    for each in earlier:
+        candidate(each), reference(each.float())
+    candidate.state *= 1.1 if bug else 1
+    before = reference.state.clone()
+    result = lab.check(candidate, reference, x, gradients=False)
+    assert torch.equal(reference.state, before)
+    return result

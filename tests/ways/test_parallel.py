@@ -281,3 +281,16 @@ def test_gradients_that_are_zeroed_for_each_micro_batch_are_named_under_a_short_
             model.zero_grad()
             (loss(model, x) / 4).backward()
     assert lab.check(tmp_path, lambda x: loss(model, x), X).causes[0].name == "accumulation"
+
+
+@pytest.mark.parametrize(("step", "verdict"), [(1, "rounding"), (2, "inconclusive")])
+def test_a_counter_in_a_buffer_must_advance_alike(tmp_path, step, verdict):
+    def counting(step):
+        model = small()
+        model.register_buffer("steps", torch.tensor(0))
+        model.register_forward_hook(lambda module, _, y: (module.steps.add_(step), y)[1])
+        return model
+
+    accumulate(counting(step), tmp_path, 1)
+    model = counting(1)
+    assert lab.check(tmp_path, lambda x, y: F.mse_loss(model(x), y), (X, Y)).verdict == verdict

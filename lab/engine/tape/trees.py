@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import copy
 from enum import Enum
 from types import ModuleType
@@ -12,6 +12,8 @@ import numpy as np
 from torch import Tensor
 
 _DEEPEST = 12  # objects within objects; what lies deeper is machinery, not a result
+_FEW = 1024  # elements of an array that are positions or counts, rather than data
+NUMBERS = int, float, set, np.generic, np.ndarray  # what may hold a count outside torch
 
 
 def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
@@ -23,9 +25,26 @@ def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def numbers(value: Any, name: str = "") -> dict[str, float]:
-    """Python's own numbers at any depth, those in an object's attributes too."""
-    found = _leaves(value, name, (), False, (int, float))
-    return {path: leaf for path, leaf in found if isinstance(leaf, int | float)}
+    """Those outside torch at any depth, in an object's attributes too."""
+    return as_numbers(_leaves(value, name, (), False, NUMBERS))
+
+
+def as_numbers(parts: Iterable[tuple[str, Any]]) -> dict[str, float]:
+    """Python's and NumPy's numbers among some named leaves. A set counts by its size."""
+    found = dict[str, float]()
+    for path, part in parts:
+        if isinstance(part, set):
+            found[f"len({path})"] = len(part)
+        elif isinstance(part, int | float):
+            found[path] = part
+        elif (
+            isinstance(part, np.ndarray | np.generic)
+            and part.dtype.kind in "biuf"
+            and part.size <= _FEW
+        ):
+            items = enumerate(part.ravel().tolist())
+            found |= {f"{path}[{at}]" if part.ndim else path: item for at, item in items}
+    return found
 
 
 def contents(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
@@ -54,7 +73,7 @@ def is_object(value: Any) -> bool:
     return any(
         isinstance(part, Tensor | np.ndarray | list | dict | tuple | deque)
         or hasattr(part, "__dict__")
-        for part in _attributes(value).values()
+        for part in attributes_of(value).values()
     )
 
 
@@ -68,7 +87,7 @@ def _parts(value: Any, name: str) -> dict[Any, tuple[str, Any]] | None:
         keys = (field.name for field in dataclasses.fields(value) if hasattr(value, field.name))
         return {key: (f"{name}[{key}]", getattr(value, key)) for key in keys}
     if is_object(value) and not hasattr(value, "__array__"):
-        return {key: (f"{name}.{key}", part) for key, part in _attributes(value).items()}
+        return {key: (f"{name}.{key}", part) for key, part in attributes_of(value).items()}
     return None
 
 
@@ -119,7 +138,8 @@ def _is_dataclass(value: Any) -> bool:
     return dataclasses.is_dataclass(value) and not isinstance(value, type)
 
 
-def _attributes(value: Any) -> dict[str, Any]:
+def attributes_of(value: Any) -> dict[str, Any]:
+    """Those in its slots and in its dict."""
     slots = (slot for cls in type(value).__mro__ for slot in getattr(cls, "__slots__", ()))
     held = {s: getattr(value, s) for s in slots if not s.startswith("__") and hasattr(value, s)}
     return held | getattr(value, "__dict__", {})

@@ -46,7 +46,7 @@ class Assembly:
         self.upstream: dict[str, Split] = {}  # the gradients of the activations
         self.gradients: dict[str, Split] = {}  # by the reference's names for its parameters
         self.parameters: dict[str, str] = {}  # the step's names for those
-        self.written: dict[str, Tensor] = {}  # the buffers, by the reference's names for them
+        self.written: dict[str, Tensor] = {}  # buffers of floats, by the reference's names
         self.entries = [
             Entry(name=name, status="open", reason=why) for name, why in step.missing.items()
         ]
@@ -125,9 +125,14 @@ class Assembly:
                 reason = "each micro-batch writes it again"
             elif not all(copy is not None and is_same(copy, held[own]) for copy in copies):
                 reason = "each rank leaves other values in it"
-            else:
+            elif expected.is_floating_point():
                 self.written[name] = held[own]
                 continue
+            elif is_same(expected, held[own]):
+                self.entries.append(Entry(name=state_name(name)))
+                continue
+            else:
+                reason = "the two sides leave other values in it"
             self.entries.append(Entry(name=state_name(name), status="open", reason=reason))
 
     def _add_activations(self) -> None:

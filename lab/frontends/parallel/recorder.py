@@ -250,12 +250,12 @@ class StepRecorder(TorchFunctionMode):
         return dict(named.values())
 
     def _buffers(self) -> dict[str, Tensor]:
-        """Copies of those that hold floats."""
+        """A copy of each."""
         return {
             name: local(buffer)
             for layer, module in self._layers.items()
             for name, buffer in module.named_buffers(layer, recurse=False)
-            if buffer.is_floating_point() and not buffer.is_meta
+            if not (buffer.is_meta or buffer.is_complex())
         }
 
     def _keep(self, name: str, tensor: Tensor) -> None:

@@ -18,6 +18,7 @@ from lab.engine.tape import trees
 from lab.errors import LabError
 from lab.frontends.pytorch.devices import on_cpu
 from lab.frontends.pytorch.gradients import as_real
+from lab.frontends.pytorch.holders import is_helper
 
 _T = TypeVar("_T")
 
@@ -82,7 +83,10 @@ class Inputs:
 
         An object such as a cache is a copy, which the call may fill.
         """
-        leaves = [trees.rebuilt(leaf, tensors.get, name) for name, leaf in self._leaves.items()]
+        leaves = [
+            copy(leaf) if _holds_only_numbers(leaf) else trees.rebuilt(leaf, tensors.get, name)
+            for name, leaf in self._leaves.items()
+        ]
         return pytree.tree_unflatten(leaves, self._structure)
 
     def replaced(self, values: Mapping[str, Any]) -> Any:
@@ -112,12 +116,25 @@ class Inputs:
 
     def numbers(self, arguments: Any) -> dict[str, float]:
         """The Python numbers that they hold."""
-        return self._within(arguments, trees.numbers)
+
+        def find(leaf: Any, name: str) -> dict[str, float]:
+            return trees.numbers(
+                trees.attributes_of(leaf) if _holds_only_numbers(leaf) else leaf, name
+            )
+
+        return self._within(arguments, find)
 
     def _within(self, arguments: Any, find: Callable[[Any, str], dict[str, _T]]) -> dict[str, _T]:
         paths = pytree.tree_leaves_with_path(arguments, is_leaf=_is_shape)
         named = ((_argument_name(path, self._positional), leaf) for path, leaf in paths)
         return {path: part for name, leaf in named for path, part in find(leaf, name).items()}
+
+
+def _holds_only_numbers(value: Any) -> bool:
+    """Such an object has no tensors to be rebuilt around, but a call may still advance it."""
+    if not is_helper(value) or callable(value) or trees.is_object(value):
+        return False
+    return bool(trees.numbers(trees.attributes_of(value)))
 
 
 def _is_shape(value: Any) -> bool:

@@ -23,6 +23,7 @@ from lab.results.ledger import waived
 
 _FORWARD_ONLY = "gradients=False"
 _UNWRITTEN = "only the reference writes it"
+_OTHER_START = "the two sides start from other values in it"
 _OTHER_SHAPE = "the candidate keeps it in another shape"
 _DETACHED = Cause(
     name="missing_gradient",
@@ -80,7 +81,8 @@ def _writes(trial: Trial, judged: Mapping[str, Tensor]) -> Iterator[Entry]:
     """Those that only one side makes. A write that is returned is judged as that output."""
     for name in trial.reference_writes:
         if state_name(name) not in judged and not trial.is_memoised(name):
-            yield _open(state_name(name), _UNWRITTEN)
+            is_unpaired = name in trial.run.attributes  # which has the candidate's other buffers
+            yield _open(state_name(name), _OTHER_START if is_unpaired else _UNWRITTEN)
     for name in trial.unpaired_attributes:
         is_unlike = name in trial.run.attributes
         yield _open(state_name(name), _OTHER_SHAPE if is_unlike else _UNWRITTEN)
@@ -113,7 +115,7 @@ def _counters(trial: Trial) -> Iterator[Entry]:
         elif is_same(before[name], held[own]):
             yield _open(state_name(name), "the two sides leave other values in it")
         else:
-            yield _open(state_name(name), "the two sides start from other values in it")
+            yield _open(state_name(name), _OTHER_START)
 
 
 def _gradients(trial: Trial, judged: Mapping[str, Tensor]) -> Iterator[Entry]:

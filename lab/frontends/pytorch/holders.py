@@ -2,7 +2,7 @@
 
 import sys
 from collections import UserDict, UserList, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from copy import copy
 from enum import Enum
@@ -10,38 +10,75 @@ from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from lab.engine.tape import trees
 from lab.frontends.pytorch.source_lines import is_installed
 
-Slot = tuple[dict[str, Any], str, str, Any]
+Slot = tuple[MutableMapping[str, Any], str, str, Any]
 """An attribute: its dict, its key there, its name and its value."""
 
 
-def slots(holder: dict[str, Any], keys: Iterable[str], name: str, seen: set[int]) -> Iterator[Slot]:
+class _Slotted(MutableMapping[str, Any]):
+    """What `vars` would give for an object with `__slots__`."""
+
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+
+    def __getitem__(self, key: str) -> Any:
+        return trees.attributes_of(self._owner)[key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        object.__setattr__(self._owner, key, value)
+
+    def __delitem__(self, key: str) -> None:
+        object.__delattr__(self._owner, key)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(trees.attributes_of(self._owner))
+
+    def __len__(self) -> int:
+        return len(trees.attributes_of(self._owner))
+
+    def __copy__(self) -> dict[str, Any]:
+        return dict(self)
+
+
+def _held_by(helper: Any) -> MutableMapping[str, Any]:
+    return _Slotted(helper) if hasattr(helper, "__slots__") else vars(helper)
+
+
+def slots(
+    holder: MutableMapping[str, Any], keys: Iterable[str], name: str, seen: set[int]
+) -> Iterator[Slot]:
     """Those of some attributes that could hold state, and those of the helpers among them."""
     for key in keys:
         value, path = holder[key], f"{name}.{key}"
         parts = [(path, value)]
-        if isinstance(value, Tensor | int | float | list | tuple | dict | deque):
+        if isinstance(value, (Tensor, list, tuple, dict, deque, *trees.NUMBERS)):
             yield holder, key, path, value
             parts = list(trees.contents(value, path))
         for inner, part in parts:
-            if id(part) not in seen and _is_helper(part):
+            if id(part) not in seen and is_helper(part):
                 seen.add(id(part))
-                yield from slots(vars(part), vars(part), inner, seen)
+                yield from slots(held := _held_by(part), held, inner, seen)
 
 
 @contextmanager
 def restored(values: Iterable[Any]) -> Iterator[None]:
     """Give every container and helper within some values the members that it had."""
-    saved = [(each, copy(each) if each else ()) for each in _containers(values)]
+    saved = [
+        (each, copy(each) if isinstance(each, np.ndarray) or each else ())
+        for each in _containers(values)
+    ]
     try:
         yield
     finally:
         for container, before in saved:
-            if list(map(id, _members(container))) != list(map(id, _members(before))):
+            if isinstance(container, np.ndarray):
+                np.copyto(container, before)
+            elif list(map(id, _members(container))) != list(map(id, _members(before))):
                 container.clear()
                 is_ordered = isinstance(container, list | deque)
                 (container.extend if is_ordered else container.update)(before)
@@ -77,24 +114,31 @@ def _containers(values: Iterable[Any]) -> list[Any]:
     found, pending = dict[int, Any](), list(values)
     while pending:
         value = pending.pop()
-        if not isinstance(value, dict | list | set | deque | tuple):
-            pending += [vars(value)] if _is_helper(value) else []
-        elif id(value) not in found:
+        if id(value) in found:
+            continue
+        if isinstance(value, dict | list | set | deque | tuple):
             found[id(value)] = value
-            pending += _members(value)
+        elif type(value) is np.ndarray and value.flags.writeable:
+            found[id(value)] = value
+            continue
+        elif is_helper(value):
+            found[id(value)] = _held_by(value)
+        else:
+            continue
+        pending += _members(found[id(value)])
     return [each for each in found.values() if not isinstance(each, tuple)]
 
 
 def _members(container: Any) -> Any:
-    return container.values() if isinstance(container, dict) else container
+    return container.values() if isinstance(container, Mapping) else container
 
 
-def _is_helper(value: Any) -> bool:
+def is_helper(value: Any) -> bool:
     """An object that holds a module, as a trainer does, is not that module's state."""
     kind: type = type(value)
-    if not _is_plain(kind) or not hasattr(value, "__dict__"):
+    if not _is_plain(kind) or not (hasattr(value, "__dict__") or hasattr(value, "__slots__")):
         return False
-    return not any(isinstance(part, nn.Module) for part in vars(value).values())
+    return not any(isinstance(part, nn.Module) for part in trees.attributes_of(value).values())
 
 
 @lru_cache(1024)

@@ -87,6 +87,14 @@ class Modules(nn.Module):
             if any(path in tensors for path, _ in trees.contents(value, name)):
                 holder[key] = trees.rebuilt(value, tensors.get, name)
 
+    def set_state(self, tensors: Mapping[str, Tensor]) -> None:
+        """The same for buffers too. Only `kept` puts them back."""
+        self.set_attributes(tensors)
+        for path, _ in list(self.named_buffers()):
+            if unwrapped(path) in tensors:
+                owner, _, name = path.rpartition(".")
+                setattr(self.get_submodule(owner), name, tensors[unwrapped(path)])
+
     def watch_attributes(self, compared: Collection[str]) -> Callable[[], dict[str, Tensor]]:
         """A function that gives those of the `attributes` that have been written since.
 
@@ -111,9 +119,9 @@ class Modules(nn.Module):
         return written
 
     def numbers(self) -> dict[str, float]:
-        """The Python numbers in plain attributes, containers and helpers."""
+        """The numbers outside torch in plain attributes, containers and helpers."""
         parts = (each for *_, name, held in self._holders() for each in trees.contents(held, name))
-        return {path: part for path, part in parts if isinstance(part, int | float)}
+        return trees.as_numbers(parts)
 
     def _holders(self) -> Iterator[Slot]:
         """Each attribute that could hold state."""

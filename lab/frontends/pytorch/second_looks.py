@@ -22,6 +22,7 @@ from lab.frontends.pytorch.arguments import Inputs, is_same
 from lab.frontends.pytorch.devices import on_cpu
 from lab.frontends.pytorch.examination import examine_trial
 from lab.frontends.pytorch.next_call import with_counts_tested, with_other_state_tested
+from lab.frontends.pytorch.starting_state import with_one_start
 from lab.frontends.pytorch.sums import reducing_switch, sums_in_fp32
 from lab.frontends.pytorch.trial import NewTrial, Trial
 from lab.progress import Progress
@@ -41,7 +42,8 @@ def examine_thoroughly(new_trial: NewTrial, progress: Progress) -> Examination:
             "output or layer. Give one value for each position of the inputs."
         )
     found, afterwards = examine_trial(trial, progress), progress.part(1, 1)
-    found = with_other_state_tested(trial, with_sums_tested(trial, found), new_trial)
+    found = with_one_start(trial, with_sums_tested(trial, found), new_trial)
+    found = with_other_state_tested(trial, found, new_trial)
     found = with_counts_tested(trial, found)
     if found.verdict is not Verdict.MISMATCH:
         return found
