@@ -17,6 +17,7 @@ from benchmarks.causal_models import MODEL_TYPES, DoesNotShrinkError, shrunk
 from benchmarks.measure import show
 
 LENGTH, EXTRA = 20, 7
+STEPS = [8, *[1] * (LENGTH - 8)]  # a prompt, and then single tokens
 DIFFERS = 1e-5  # of the logits' RMS, at any token; fp32 rounding stays near 1e-6
 CACHES = ("cache", "cache_params", "state", "mems")
 
@@ -37,7 +38,10 @@ class PlainTorch:
         return self.model(input_ids=ids, use_cache=False, **arguments).logits
 
     def batch(self):
-        yield self.logits(torch.cat([self.other, self.ids]))[1:], self.logits(self.ids)
+        rows, expected = torch.cat([self.other, self.ids]), self.logits(self.ids)
+        yield self.logits(rows)[1:], expected
+        if _size(self.decoded(self.ids, STEPS), expected) <= DIFFERS:
+            yield self.decoded(rows, STEPS)[1:], expected
 
     def padding(self):
         longer = torch.cat([self.other, self.ids[:, :EXTRA]], 1)
@@ -53,9 +57,8 @@ class PlainTorch:
             if sides[0]:
                 on_left = ids, padded, self.logits(self.ids, **alone)
         ids, padded, expected = on_left
-        steps = [8, *[1] * (LENGTH - 8)]
-        if _size(self.decoded(self.ids, steps), self.logits(self.ids)) <= DIFFERS:
-            yield self.decoded(ids, [EXTRA + 8, *steps[1:]], **padded)[1:, EXTRA:], expected
+        if _size(self.decoded(self.ids, STEPS), self.logits(self.ids)) <= DIFFERS:
+            yield self.decoded(ids, [EXTRA + 8, *STEPS[1:]], **padded)[1:, EXTRA:], expected
 
     def decoded(self, ids, sizes, attention_mask=None, position_ids=None):
         cache, parts = {}, []
@@ -78,7 +81,7 @@ class PlainTorch:
         yield packed, self.logits(self.ids, position_ids=self.positions)
 
     def cache(self):
-        for sizes in ([8, *[1] * (LENGTH - 8)], [8, 5, LENGTH - 13]):
+        for sizes in (STEPS, [8, 5, LENGTH - 13], [2, 2, 3, LENGTH - 7]):
             yield self.decoded(self.ids, sizes), self.logits(self.ids)
 
     def causality(self):
