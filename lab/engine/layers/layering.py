@@ -298,9 +298,9 @@ class Layering:
         )
 
     def _maker(self, tap: Tap) -> Frame:
-        """An output that only joins a layer's pieces, in their order, was made by that layer."""
-        for whole in reversed(self.seen.taps) if tap.frame.parent is None else ():
-            if whole.parts and whole.fingerprint == tap.fingerprint:
+        """A tensor that only joins a layer's pieces, in their order, was made by that layer."""
+        for whole in reversed(self._joined):
+            if whole.value.numel() == tap.value.numel() and whole.fingerprint == tap.fingerprint:
                 pieces = [part.value for part in whole.parts]
                 if any(_is_join(tap.value, pieces, axis) for axis in range(tap.value.ndim)):
                     return whole.frame
@@ -341,9 +341,12 @@ class Layering:
         return any(x.shape == tap.value.shape and are_equal(x, tap.value) for x in inputs)
 
     @cached_property
+    def _joined(self) -> list[Tap]:
+        return [tap for tap in self.seen.taps if tap.parts]
+
+    @cached_property
     def _parts(self) -> set[Tap]:
-        joined = (tap for tap in self.seen.taps if tap.parts)
-        matched = (tap for tap in joined if tap in self.matched or self._is_input(tap))
+        matched = (tap for tap in self._joined if tap in self.matched or self._is_input(tap))
         return {part for tap in matched for part in tap.parts}
 
 
