@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from os import PathLike
 from typing import Any
 
@@ -47,7 +48,7 @@ def check_logprobs(
     Args:
         logprobs: An array or ragged lists in which `[b, t]` scores token t, or the answer of
             llama.cpp's server, vLLM or SGLang. A row shorter than its ids scores the last tokens.
-            A trainer's batch, as a dict, also gives the ids, the masks and its own log-probs.
+            A trainer's batch, as a dict or a file, may also give the other arguments.
         model: A causal language model, which is run in float64 and left as it was. In its place a
             second set of log-probs can show a fault, but never `rounding`.
         input_ids: Of prompt and response, or a dict that also has the `attention_mask`. For an
@@ -63,7 +64,8 @@ def check_logprobs(
         raise LabError("lab.check_logprobs cannot run inside lab.emulate. Pass arithmetic instead.")
     if isinstance(model, str | PathLike):
         raise LabError("model: give the loaded model. For names and files, run a Logprobs request.")
-    if parts := batch_in(logprobs):
+    is_file = isinstance(logprobs, str | PathLike)
+    if parts := read_parts(logprobs, "logprobs") if is_file else batch_in(logprobs):
         given = {"input_ids": input_ids, "mask": mask, "trainer": trainer}
         parts = _with_attention(parts) | {n: part for n, part in given.items() if part is not None}
         logprobs, input_ids, mask, trainer = map(parts.get, ("logprobs", *given))
@@ -79,13 +81,23 @@ def check_logprobs(
         return _without_model(line_up(sides, ids, mask, pad=None))
 
     language_model = LanguageModel(model)
-    batch = line_up(sides, input_ids, mask, language_model.setting("pad_token_id"))
-    language_model.check_size(batch.contexts)
+    lined_up = partial(line_up, sides, input_ids, mask, language_model.setting("pad_token_id"))
     declared = get_arithmetic(language_model.dtype if arithmetic is None else arithmetic)
-    with exclusively(), progress_bar(progress) as report:
-        scoring = Scoring(language_model, batch.contexts, declared, checked_seed(seed), report)
-        judged = {side: judge_side(side, batch, scoring) for side in sides}
-    return _result(batch, judged, _decoder(tokenizer), seed)
+
+    def judge(batch: Batch) -> Result:
+        language_model.check_size(batch.contexts)
+        with exclusively(), progress_bar(progress) as report:
+            scoring = Scoring(language_model, batch.contexts, declared, checked_seed(seed), report)
+            judged = {side: judge_side(side, batch, scoring) for side in sides}
+        return _result(batch, judged, _decoder(tokenizer), seed)
+
+    result = judge(batch := lined_up())
+    if result.verdict is Verdict.MISMATCH:
+        with suppress(LabError):  # log-probs beside the wrong tokens never agree by chance
+            other = lined_up(otherwise=True)
+            if other.lines != batch.lines and (again := judge(other)).verdict is Verdict.ROUNDING:
+                return again
+    return result
 
 
 def run(request: Logprobs, progress: Progress) -> Result:

@@ -18,7 +18,7 @@ NAMES = {  # under which trainers keep each part of a batch
     "trainer": ("trainer", "old_log_probs", "log_probs"),
     "input_ids": ("input_ids", "tokens"),
     "attention_mask": ("attention_mask",),
-    "mask": ("mask", "response_mask", "loss_mask"),
+    "mask": ("mask", "response_mask", "loss_mask", "loss_masks"),
 }
 _BLANK = re.compile(r"\s*")
 

@@ -361,3 +361,37 @@ def rounded_start(bug):
     result = lab.check(candidate, reference, x, gradients=False)
     assert torch.equal(reference.state, before)
     return result
+
+
+class Engine:
+    def __init__(self, step):
+        self.layer, self.cache, self.write = Caching(sets()), Slots(), writing(step)
+
+    def decode(self, x):
+        return self.write(self.layer(x), self.cache)
+
+
+@pytest.mark.parametrize("is_closure", [False, True])
+@pytest.mark.parametrize(("step", "verdict"), [(2, "rounding"), (0, "inconclusive")])
+def test_the_cache_of_an_engine_or_a_closure_is_judged_and_put_back(step, verdict, is_closure):
+    def decoder(engine):
+        layer, cache, write = engine.layer, engine.cache, engine.write
+        return (lambda x: write(layer(x), cache)) if is_closure else engine.decode
+
+    engines = Engine(step), Engine(2)
+    result = lab.check(*map(decoder, engines), randn(2, 16), gradients=False)
+    assert result.verdict == verdict, result
+    assert not any(engine.cache.position or engine.cache.keys.any() for engine in engines)
+
+
+def test_an_empty_cache_that_is_an_argument_stays_empty():
+    class Lazy:
+        def __init__(self):
+            self.shape, self.keys = (4, 16), None
+
+    def fill(x, cache):
+        cache.keys = x if cache.keys is None else cache.keys + x
+        return cache.keys * 2
+
+    assert lab.check(fill, fill, (randn(4, 16), cache := Lazy()))
+    assert cache.keys is None

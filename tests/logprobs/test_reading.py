@@ -251,3 +251,24 @@ def test_the_trainer_must_score_what_the_engine_generated(engine, trainer, missi
     sides = {"engine": read_rows(engine, ""), "trainer": read_rows(trainer, "")}
     batch = line_up(sides, IDS, None, None)
     assert [e.name for side in sides for e in batch.entries(side) if e.status == "open"] == missing
+
+
+@pytest.mark.parametrize(("count", "error"), [(2, 0), (2, 3), (6, 0), (6, 3)])
+def test_replies_of_one_length_end_before_the_padding_of_their_ids(count, error):
+    model = llama()
+    ids = sampled(model, rows=2, length=16)
+    values, attention = scored(model, ids), torch.ones_like(ids)
+    attention[1, -4:] = 0
+    rows = [values[0, -count:].tolist(), (values[1, -4 - count : -4] - error).tolist()]
+    result = lab.check_logprobs(rows, model, {"input_ids": ids, "attention_mask": attention})
+    assert result.verdict == ("mismatch" if error else "rounding"), result
+
+
+def test_padded_log_probs_may_come_with_ragged_ids(tmp_path):
+    model = llama()
+    ids = sampled(model, rows=2, length=16)
+    mask = torch.tensor([[1] * 8, [1] * 5 + [0] * 3])
+    values = scored(model, ids)[:, -8:] * mask
+    batch = {"tokens": [ids[0], ids[1, :-3]], "logprobs": values, "loss_masks": mask}
+    torch.save(batch, tmp_path / "batch.pt")
+    assert lab.check_logprobs(tmp_path / "batch.pt", model)

@@ -118,10 +118,8 @@ def _rebuilt(
     if isinstance(value, tuple):
         make = getattr(value, "_make", type(value))
         return make(list(new.values())) if changed else value
-    if not changed and not isinstance(value, list | dict | deque):
-        return value
     if isinstance(value, Mapping) and not hasattr(value, "__setitem__"):
-        return new
+        return new if changed else value
     duplicate = copy(value)
     is_indexed = isinstance(value, Mapping | list | deque)
     put = type(duplicate).__setitem__ if is_indexed else object.__setattr__

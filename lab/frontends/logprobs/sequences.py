@@ -112,8 +112,19 @@ def _open(name: str) -> Entry:
     )
 
 
-def line_up(sides: Mapping[str, Rows], input_ids: Any, mask: Any, pad: int | None) -> Batch:
-    """`input_ids` may be a tokeniser's output, whose `attention_mask` then says what is padding."""
+def line_up(
+    sides: Mapping[str, Rows],
+    input_ids: Any,
+    mask: Any,
+    pad: int | None,
+    *,
+    otherwise: bool = False,
+) -> Batch:
+    """`input_ids` may be a tokeniser's output, whose `attention_mask` then says what is padding.
+
+    Rows of log-probs that are equally long are taken to be padded as the ids are. `otherwise` takes
+    them to have no padding beside padded ids, and to have some beside ragged ones.
+    """
     attention = None
     if isinstance(input_ids, Mapping):
         if "input_ids" not in input_ids:
@@ -129,6 +140,15 @@ def line_up(sides: Mapping[str, Rows], input_ids: Any, mask: Any, pad: int | Non
     attended = _truth_values(attention, "attention_mask", count)
     ends = _real_ends(given, masks, attended, pad)
     unpadded = {side for side, rows in sides.items() if _is_unpadded(rows, given, masks, ends)}
+    if otherwise and len(set(map(len, given))) > 1 and any(masks):
+        stops = [len(row) - [*row[::-1], True].index(True) for row in masks]
+        masks = [row[:stop] for row, stop in zip(masks, stops, strict=True)]
+        sides = {
+            side: rows if side in unpadded else [r[:n] for r, n in zip(rows, stops, strict=True)]
+            for side, rows in sides.items()
+        }
+    elif otherwise and not any(masks):
+        unpadded = set(sides)
     lines = []
     for row, ids in enumerate(given):
         try:
@@ -176,6 +196,10 @@ def _is_unpadded(
     """Whether the rows stop at their last real tokens, as a padded array's columns do not."""
     if len(set(map(len, rows))) > 1 or any(s.token is not None for row in rows for s in row):
         return True
+    if any(
+        end <= len(tokens) - len(rows[0]) for tokens, end in zip(ids, ends, strict=True) if tokens
+    ):
+        return True  # a whole row would lie on padding
     counted = [
         end - [*mask, True].index(True) if len(mask) == len(tokens) else None
         for tokens, mask, end in zip(ids, masks, ends, strict=True)

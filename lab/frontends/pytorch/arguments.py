@@ -83,10 +83,11 @@ class Inputs:
 
         An object such as a cache is a copy, which the call may fill.
         """
-        leaves = [
-            copy(leaf) if _holds_only_numbers(leaf) else trees.rebuilt(leaf, tensors.get, name)
-            for name, leaf in self._leaves.items()
-        ]
+
+        def given(name: str, leaf: Any) -> Any:
+            return tensors.get(name, copy(leaf) if _is_bare_object(leaf) else leaf)
+
+        leaves = [trees.rebuilt(leaf, given, name) for name, leaf in self._leaves.items()]
         return pytree.tree_unflatten(leaves, self._structure)
 
     def replaced(self, values: Mapping[str, Any]) -> Any:
@@ -118,9 +119,7 @@ class Inputs:
         """The Python numbers that they hold."""
 
         def find(leaf: Any, name: str) -> dict[str, float]:
-            return trees.numbers(
-                trees.attributes_of(leaf) if _holds_only_numbers(leaf) else leaf, name
-            )
+            return trees.numbers(trees.attributes_of(leaf) if _is_bare_object(leaf) else leaf, name)
 
         return self._within(arguments, find)
 
@@ -130,11 +129,10 @@ class Inputs:
         return {path: part for name, leaf in named for path, part in find(leaf, name).items()}
 
 
-def _holds_only_numbers(value: Any) -> bool:
-    """Such an object has no tensors to be rebuilt around, but a call may still advance it."""
-    if not is_helper(value) or callable(value) or trees.is_object(value):
-        return False
-    return bool(trees.numbers(trees.attributes_of(value)))
+def _is_bare_object(value: Any) -> bool:
+    """One with no tensor or container in it yet, which a call may still fill or advance."""
+    is_bare = is_helper(value) and not callable(value) and not trees.is_object(value)
+    return is_bare and bool(trees.attributes_of(value))
 
 
 def _is_shape(value: Any) -> bool:

@@ -65,6 +65,28 @@ def slots(
                 yield from slots(held := _held_by(part), held, inner, seen)
 
 
+def own_state(reached: Iterable[tuple[str, Any]]) -> dict[str, MutableMapping[str, Any]]:
+    """The attributes of the engine or the caches that a function refers to, by their names.
+
+    Its other objects and its bare containers are left to change, since they may be a log of calls.
+    """
+
+    def is_state(name: str, value: Any) -> bool:
+        kind: type = type(value)
+        if name == "self" and _is_plain(kind) and hasattr(value, "__dict__"):
+            return any(
+                isinstance(part, nn.Module) or is_state("", part) for part in vars(value).values()
+            )
+        return is_helper(value) and (_is_cache(kind) or bool(trees.tensors(value)))
+
+    found, taken = dict[str, MutableMapping[str, Any]](), set[int]()
+    for name, value in reached:
+        if id(value) not in taken and is_state(name, value):
+            found[name] = _held_by(value)
+            taken |= {id(value), *map(id, found[name].values())}
+    return found
+
+
 @contextmanager
 def restored(values: Iterable[Any]) -> Iterator[None]:
     """Give every container and helper within some values the members that it had."""
@@ -116,7 +138,7 @@ def _containers(values: Iterable[Any]) -> list[Any]:
         value = pending.pop()
         if id(value) in found:
             continue
-        if isinstance(value, dict | list | set | deque | tuple):
+        if isinstance(value, dict | list | set | deque | tuple | _Slotted):
             found[id(value)] = value
         elif type(value) is np.ndarray and value.flags.writeable:
             found[id(value)] = value
@@ -150,9 +172,10 @@ def _is_plain(kind: type) -> bool:
         return True
     if kind.__module__.partition(".")[0] in sys.stdlib_module_names:
         return False
-    if any(
-        "Cache" in base.__name__ for base in kind.__mro__
-    ):  # of keys and values, or a layer of one
-        return True
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    return not (file and is_installed(file))
+    return _is_cache(kind) or not (file and is_installed(file))
+
+
+def _is_cache(kind: type) -> bool:
+    """Of keys and values, or a layer of one. While it is empty, only its name can tell."""
+    return any("Cache" in base.__name__ for base in kind.__mro__)

@@ -22,7 +22,7 @@ from lab.engine.tape import trees
 from lab.errors import LabError
 from lab.frontends.pytorch.arguments import is_same
 from lab.frontends.pytorch.devices import on_cpu
-from lab.frontends.pytorch.holders import Slot, packing_kept, restored, slots
+from lab.frontends.pytorch.holders import Slot, own_state, packing_kept, restored, slots
 from lab.frontends.pytorch.offloading import bypass_hooks, frozen_if_offloaded, offloaded
 from lab.frontends.pytorch.references import referred
 
@@ -39,7 +39,8 @@ class Modules(nn.Module):
     def __init__(self, function: Any, arguments: Iterable[tuple[str, Any]] = ()) -> None:
         super().__init__()
         self.is_wrapper = not isinstance(function, nn.Module)
-        reached = [*referred(function), *(arguments if self.is_wrapper else ())]
+        self._outside = own_state(named := referred(function))
+        reached = [*named, *(arguments if self.is_wrapper else ())]
         # A parameter that is also held by a name of its own cannot be swapped there.
         self._loose = [value for _, value in reached if isinstance(value, Tensor)]
         self.aliased = set(map(id, self._loose))
@@ -131,6 +132,8 @@ class Modules(nn.Module):
             plain = (key for key in vars(module) if key not in _BUILT_IN)
             for holder, keys in (vars(module), plain), (module._buffers, late):
                 yield from slots(holder, keys, unwrapped(path) or "self", seen)
+        for name, outside in self._outside.items():
+            yield from slots(outside, outside, name, seen)
 
     def floats(self) -> set[Tensor]:
         """The same tensors as they are held, which may be without values."""
@@ -231,7 +234,7 @@ class Modules(nn.Module):
 
     def _attributes_kept(self) -> AbstractContextManager[None]:
         held = [vars(module) for module in self.modules() if module is not self]
-        return restored(held)
+        return restored([*held, *self._outside.values()])
 
     def _tensors(self) -> list[tuple[str, Tensor]]:
         return [*self.named_parameters(), *self.named_buffers()]

@@ -41,7 +41,8 @@ def referred(function: Any) -> list[tuple[str, Any]]:
     if wrapped := getattr(function, "__dict__", {}).get("__wrapped__"):
         return referred(wrapped)
     if not inspect.isfunction(function):
-        return list(getattr(function, "__dict__", {}).items())
+        attributes = getattr(function, "__dict__", {})
+        return [("self", function), *attributes.items()] if attributes else []
     return list(_variables(function, {function}).items())
 
 
