@@ -94,7 +94,7 @@ def check_logprobs(
     result = judge(batch := lined_up())
     if result.verdict is Verdict.MISMATCH:
         with suppress(LabError):  # log-probs beside the wrong tokens never agree by chance
-            other = lined_up(otherwise=True)
+            other = lined_up(is_padded_apart=True)
             if other.lines != batch.lines and (again := judge(other)).verdict is Verdict.ROUNDING:
                 return again
     return result

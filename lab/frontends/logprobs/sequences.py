@@ -118,12 +118,12 @@ def line_up(
     mask: Any,
     pad: int | None,
     *,
-    otherwise: bool = False,
+    is_padded_apart: bool = False,
 ) -> Batch:
     """`input_ids` may be a tokeniser's output, whose `attention_mask` then says what is padding.
 
-    Rows of log-probs that are equally long are taken to be padded as the ids are. `otherwise` takes
-    them to have no padding beside padded ids, and to have some beside ragged ones.
+    Rows of log-probs that are equally long are taken to be padded as the ids are. If
+    `is_padded_apart`, they have no padding beside padded ids, and have some beside ragged ones.
     """
     attention = None
     if isinstance(input_ids, Mapping):
@@ -140,14 +140,14 @@ def line_up(
     attended = _truth_values(attention, "attention_mask", count)
     ends = _real_ends(given, masks, attended, pad)
     unpadded = {side for side, rows in sides.items() if _is_unpadded(rows, given, masks, ends)}
-    if otherwise and len(set(map(len, given))) > 1 and any(masks):
-        stops = [len(row) - [*row[::-1], True].index(True) for row in masks]
-        masks = [row[:stop] for row, stop in zip(masks, stops, strict=True)]
+    is_ragged = len(set(map(len, given))) > 1
+    if is_padded_apart and is_ragged and any(masks):
+        stops = [_end_of(row) for row in masks]
+        masks = _cut(masks, stops)
         sides = {
-            side: rows if side in unpadded else [r[:n] for r, n in zip(rows, stops, strict=True)]
-            for side, rows in sides.items()
+            side: rows if side in unpadded else _cut(rows, stops) for side, rows in sides.items()
         }
-    elif otherwise and not any(masks):
+    elif is_padded_apart and not any(masks):
         unpadded = set(sides)
     lines = []
     for row, ids in enumerate(given):
@@ -157,6 +157,15 @@ def line_up(
         except LabError as error:
             raise LabError(f"In sequence {row}, {error}") from None
     return Batch(lines if attention is not None or mask is None else _without_padding(lines, pad))
+
+
+def _end_of(mask: list[bool]) -> int:
+    """The column after the last that is true."""
+    return len(mask) - [*mask[::-1], True].index(True)
+
+
+def _cut(rows: Sequence[list[Any]], stops: Sequence[int]) -> list[list[Any]]:
+    return [row[:stop] for row, stop in zip(rows, stops, strict=True)]
 
 
 def _for_each_choice(given: Any, rows: Rows) -> Any:
@@ -182,7 +191,7 @@ def _real_ends(
 ) -> list[int]:
     """Where the padding on the right begins. It is inferred as in `_without_padding`."""
     if any(attended):
-        return [len(row) - [*row[::-1], True].index(True) for row in attended]
+        return [_end_of(row) for row in attended]
     if len({*map(len, ids), *map(len, masks)}) > 1 or not any(ids):
         return list(map(len, ids))
     runs = [_masked_run(row[::-1], mask[::-1]) for row, mask in zip(ids, masks, strict=True)]
