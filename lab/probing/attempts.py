@@ -14,6 +14,7 @@ from lab.engine.tape.masks import Mask
 from lab.errors import LabError, LimitError, UnavailableError, first_line
 from lab.frontends.pytorch.arguments import Inputs
 from lab.frontends.pytorch.examination import examine_trial
+from lab.frontends.pytorch.next_call import with_counts_tested
 from lab.frontends.pytorch.second_looks import with_sums_tested
 from lab.frontends.pytorch.trial import Trial
 from lab.probing import calls
@@ -65,7 +66,8 @@ class Bench:
 
     @cached_property
     def verdict_on_example(self) -> Examination:
-        return with_sums_tested(self.first, examine_trial(self.first, explain=False))
+        found = with_sums_tested(self.first, examine_trial(self.first, explain=False))
+        return with_counts_tested(self.first, found)
 
     def inputs(self, case: Case) -> Inputs:
         return self.space.example.given(self.space.values(case))
@@ -117,7 +119,16 @@ class Bench:
     def evidence(self, trial: Trial) -> Evidence:
         return Evidence(trial, self._usual, self.space.example.inputs)
 
+    @cached_property
+    def _reference_has_memory(self) -> bool:
+        """Whether state in its modules or its object carries over from one call to the next."""
+        modules = self.first.modules
+        has_state = modules.attributes() or modules.numbers() or any(modules.children())
+        return bool(has_state) and self.first.attributes.carries_over
+
     def attempt(self, case: Case, progress: Progress = SILENT) -> Attempt:
+        if case.context in _OTHER_CALLS and self._reference_has_memory:
+            return Attempt(case, Status.NOT_COUNTED, "the reference too depends on the call before")
         try:
             trial = self.run(self.inputs(case), case)
         except (LimitError, UnavailableError) as error:

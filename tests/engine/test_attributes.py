@@ -395,3 +395,52 @@ def test_an_empty_cache_that_is_an_argument_stays_empty():
 
     assert lab.check(fill, fill, (randn(4, 16), cache := Lazy()))
     assert cache.keys is None
+
+
+@pytest.mark.parametrize(("momentum", "verdict"), [(0.9, "rounding"), (0.1, "mismatch")])
+def test_a_callable_without_modules_has_its_state_judged_and_put_back(momentum, verdict):
+    class Mean:
+        def __init__(self, momentum):
+            self.mean, self.momentum = torch.zeros(16), momentum
+
+        def __call__(self, x):
+            self.mean = x.mean(0).lerp(self.mean, self.momentum)
+            return x * 2
+
+    sides = Mean(momentum), Mean(0.9)
+    assert lab.check(*sides, randn(4, 16)).verdict == verdict
+    assert all(side.mean.dtype == torch.float32 and not side.mean.any() for side in sides)
+
+
+def test_a_probe_puts_back_an_engine_that_it_calls_twice():
+    engines = Engine(2), Engine(2)
+    assert lab.probe(*(each.decode for each in engines), randn(2, 16), gradients=False)
+    assert not any(engine.cache.position or engine.cache.keys.any() for engine in engines)
+
+
+class Trainer:
+    def __init__(self):
+        self.model = Caching(sets())
+        self.optimiser = torch.optim.Adam(self.model.parameters())
+
+    def backward(self, x):
+        (loss := self.model(x).square().mean()).backward()
+        return loss.detach()
+
+    def step(self, x):
+        loss = self.backward(x)
+        self.optimiser.step()
+        return loss
+
+
+def test_a_training_step_is_no_pass_and_leaves_its_optimiser_as_it_was():
+    first, second, x = Trainer(), Trainer(), randn(4, 16)
+    assert statuses(lab.check(first.backward, second.backward, x), "open") == {"grad(*)"}
+    with pytest.raises(lab.LabError, match=r"lab\.recording"):
+        lab.check(first.step, second.step, x)
+    assert not first.optimiser.state
+    first.step(x)
+
+
+def test_a_probe_does_not_pass_a_position_that_is_stuck():
+    assert not lab.probe(Engine(0).decode, Engine(2).decode, randn(2, 16), **only("calls"))

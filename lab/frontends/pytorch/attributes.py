@@ -99,6 +99,15 @@ class AttributeState:
         return not all(is_same(disturbed[key], t) for key, t in self._second_outputs.items())
 
     @cached_property
+    def carries_over(self) -> bool:
+        """Whether a second call gives other outputs than the first, as with a cache that grows."""
+        first = self._outputs(self._reference.function)
+        try:
+            return not all(is_same(first[key], t) for key, t in self._second_outputs.items())
+        except (IndexError, RuntimeError):
+            return True
+
+    @cached_property
     def numbers_after_two_calls(self) -> Mapping[str, float]:
         """Empty if the reference takes no second call."""
         left = list[Aftermath]()

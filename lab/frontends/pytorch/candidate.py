@@ -55,6 +55,7 @@ class Run:
     is_opaque: bool = False  # some of its ops could not be seen
     has_own_kernel: bool = False  # which must not be handed another dtype
     has_gradients: bool = False
+    fills_gradients: bool = False  # it calls backward itself, and leaves them in its weights
     has_plain_backward: bool = False  # torch's own, which is right if the forward pass is
     read_dtypes: frozenset[torch.dtype] = frozenset()  # of tensors that it holds outside modules
     draws: Draws = field(default_factory=dict)
@@ -166,6 +167,7 @@ class Candidate:
             taps = {
                 n: recorder.tap(t, n, recorder.root) for n, t in outputs.tensors.items() if record
             }
+            fills_gradients = any(weight.grad is not None for weight in self.modules.parameters())
             is_custom = has_custom_backward(outputs.tensors.values())
             if is_watched and not recorder.leaves_torch:  # a weight that was read must have one
                 optional = [
@@ -223,6 +225,7 @@ class Candidate:
             is_opaque=leaves_torch or not is_watched,
             has_own_kernel=recorder.has_own_kernel,
             has_gradients=bool(gradients) or self._trains_unpaired(outputs, leaves, sources),
+            fills_gradients=fills_gradients,
             has_plain_backward=is_watched and not is_altered,
             read_dtypes=frozenset(lineages.outside),
             devices=frozenset(accelerators_of([*(self.state | given | outputs.tensors).values()])),

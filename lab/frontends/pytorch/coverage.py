@@ -130,6 +130,9 @@ def _gradients(trial: Trial, judged: Mapping[str, Tensor]) -> Iterator[Entry]:
         return
     if not trial.gradients:
         yield waived(gradient_name("*"), _FORWARD_ONLY)
+    elif run.fills_gradients and all(t.numel() == 1 for t in run.outputs.tensors.values()):
+        reason = "the candidate calls backward itself, and returns no gradient"
+        yield _open(gradient_name("*"), reason, _FORWARD_ONLY)
     elif not run.has_gradients and not run.leaves_torch and _trains(trial):
         yield _open(gradient_name("*"), "the candidate drops its gradients", _FORWARD_ONLY)
     elif not run.has_gradients:

@@ -75,7 +75,8 @@ def _adapter(
 ) -> type[Foreign] | None:
     """Much code runs on tensors and arrays alike, though `var`, for one, means something else."""
     given: type[Foreign] | None = (Jax if inputs.has_jax else NumPy) if inputs.has_arrays else None
-    with _Exits() as exits:
+    modules = Modules(function, inputs.others)
+    with modules.kept(), _Exits() as exits:
         in_torch = None if given and not is_reference else _dry_run(function, inputs)
     is_torch = in_torch is not None and not exits.seen
     if is_torch and not given:
@@ -83,7 +84,8 @@ def _adapter(
     others = (NumPy, Jax) if "jax" in sys.modules else (NumPy,)
     for adapter in dict.fromkeys((given or NumPy, *others)):
         returned: list[Any] = []
-        found = _dry_run(adapter(_kept(function, returned), is_reference=is_reference), inputs)
+        with modules.kept():
+            found = _dry_run(adapter(_kept(function, returned), is_reference=is_reference), inputs)
         arrays = [leaf for _, leaf in trees.leaves(returned)]
         wants_tensors = any(isinstance(array, Tensor) for array in arrays)
         if found is None or (wants_tensors and (is_reference or not given)):
@@ -92,8 +94,9 @@ def _adapter(
             return None  # a reference in torch gets the better budget
         return Jax if any(map(is_jax, arrays)) else adapter
     holds_torch = "torch" in packages or any(isinstance(v, Tensor) for _, v in referred(function))
-    if holds_torch or in_torch is not None or (given and _dry_run(function, inputs)):
-        return None
+    with modules.kept():
+        if holds_torch or in_torch is not None or (given and _dry_run(function, inputs)):
+            return None
     # It fails either way, and its own framework gives the error that its author would know.
     return Jax if "jax" in packages else given or (NumPy if "numpy" in packages else None)
 

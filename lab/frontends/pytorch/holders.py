@@ -3,17 +3,19 @@
 import sys
 from collections import UserDict, UserList, deque
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from copy import copy
 from enum import Enum
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
+from torch.optim import Optimizer
 
 from lab.engine.tape import trees
+from lab.errors import LabError
 from lab.frontends.pytorch.source_lines import is_installed
 
 Slot = tuple[MutableMapping[str, Any], str, str, Any]
@@ -74,9 +76,8 @@ def own_state(reached: Iterable[tuple[str, Any]]) -> dict[str, MutableMapping[st
     def is_state(name: str, value: Any) -> bool:
         kind: type = type(value)
         if name == "self" and _is_plain(kind) and hasattr(value, "__dict__"):
-            return any(
-                isinstance(part, nn.Module) or is_state("", part) for part in vars(value).values()
-            )
+            parts = (part for _, part in trees.contents(vars(value)))
+            return any(isinstance(part, nn.Module | Tensor) or is_state("", part) for part in parts)
         return is_helper(value) and (_is_cache(kind) or bool(trees.tensors(value)))
 
     found, taken = dict[str, MutableMapping[str, Any]](), set[int]()
@@ -104,6 +105,25 @@ def restored(values: Iterable[Any]) -> Iterator[None]:
                 container.clear()
                 is_ordered = isinstance(container, list | deque)
                 (container.extend if is_ordered else container.update)(before)
+
+
+@contextmanager
+def machinery_kept(reached: Iterable[tuple[str, Any]]) -> Iterator[None]:
+    """Put back a function's own generators, and stop its optimisers before they step."""
+
+    def refuse(name: str, *_: Any) -> None:
+        raise LabError(
+            f"The function takes a step of {name}, which lab.check can neither judge nor undo. "
+            "Check the forward and backward passes alone, or use lab.recording or lab.train."
+        )
+
+    with ExitStack() as stack:
+        for name, value in reached:
+            if isinstance(value, Generator):
+                stack.callback(value.set_state, value.get_state())
+            elif isinstance(value, Optimizer):
+                stack.enter_context(value.register_step_pre_hook(partial(refuse, name)))
+        yield
 
 
 @contextmanager

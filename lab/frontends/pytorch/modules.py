@@ -1,7 +1,7 @@
 """The modules behind a callable: finding them, swapping their state, and leaving no trace."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import cached_property
 from itertools import islice
 from typing import Any, TypeVar
@@ -22,7 +22,14 @@ from lab.engine.tape import trees
 from lab.errors import LabError
 from lab.frontends.pytorch.arguments import is_same
 from lab.frontends.pytorch.devices import on_cpu
-from lab.frontends.pytorch.holders import Slot, own_state, packing_kept, restored, slots
+from lab.frontends.pytorch.holders import (
+    Slot,
+    machinery_kept,
+    own_state,
+    packing_kept,
+    restored,
+    slots,
+)
 from lab.frontends.pytorch.offloading import bypass_hooks, frozen_if_offloaded, offloaded
 from lab.frontends.pytorch.references import referred
 
@@ -39,8 +46,9 @@ class Modules(nn.Module):
     def __init__(self, function: Any, arguments: Iterable[tuple[str, Any]] = ()) -> None:
         super().__init__()
         self.is_wrapper = not isinstance(function, nn.Module)
-        self._outside = own_state(named := referred(function))
-        reached = [*named, *(arguments if self.is_wrapper else ())]
+        self._named = referred(function)
+        self._outside = own_state(self._named)
+        reached = [*self._named, *(arguments if self.is_wrapper else ())]
         # A parameter that is also held by a name of its own cannot be swapped there.
         self._loose = [value for _, value in reached if isinstance(value, Tensor)]
         self.aliased = set(map(id, self._loose))
@@ -232,9 +240,11 @@ class Modules(nn.Module):
             for parameter, gradient in gradients:
                 parameter.grad = gradient
 
-    def _attributes_kept(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def _attributes_kept(self) -> Iterator[None]:
         held = [vars(module) for module in self.modules() if module is not self]
-        return restored([*held, *self._outside.values()])
+        with restored([*held, *self._outside.values()]), machinery_kept(self._named):
+            yield
 
     def _tensors(self) -> list[tuple[str, Tensor]]:
         return [*self.named_parameters(), *self.named_buffers()]

@@ -35,6 +35,10 @@ def referred(function: Any) -> list[tuple[str, Any]]:
         return [*referred(function.function), *function.modules.items()]
     if isinstance(function, partial):
         given = [(f"argument{i}", value) for i, value in enumerate(function.args)]
+        handed = (
+            each for each in function.args if callable(each) and not isinstance(each, nn.Module)
+        )
+        given += [item for each in handed for item in referred(each)]
         return [*referred(function.func), *given, *function.keywords.items()]
     if inspect.ismethod(function):
         return referred(function.__self__)
