@@ -48,7 +48,7 @@ ALLOWANCES = {
     "rounded_reference": "A reference whose weights were all cast to 16 bits may be off by that "
     "rounding from the candidate's source.",
     "rounded_start": "The reference starts from the candidate's cache, if that is within a few "
-    "roundings of its own.",
+    "roundings of its own, or differs only where the call does not read it.",
     "stored_logprobs": "Log-probs that were all kept in 16 bits or to a few decimals may be off by "
     "that rounding too.",
     "amplified": "The model amplifies rounding past any useful budget, and every layer is sound.",

@@ -444,3 +444,48 @@ def test_a_training_step_is_no_pass_and_leaves_its_optimiser_as_it_was():
 
 def test_a_probe_does_not_pass_a_position_that_is_stuck():
     assert not lab.probe(Engine(0).decode, Engine(2).decode, randn(2, 16), **only("calls"))
+
+
+class Workspace:
+    def __init__(self, memory, scale=2):
+        self.memory, self.scale = memory, scale
+
+    @torch.inference_mode()
+    def run(self, x):
+        self.memory[: len(x)] = x * self.scale
+        return x.tanh()
+
+
+@pytest.mark.parametrize("is_inference", [False, True])
+@pytest.mark.parametrize(("scale", "verdict"), [(2, "rounding"), (3, "mismatch")])
+def test_only_what_a_call_writes_to_a_workspace_is_held_against_it(scale, verdict, is_inference):
+    with torch.inference_mode(is_inference):
+        garbage, zeros = torch.full((8, 16), torch.nan), torch.zeros(8, 16)
+    result = lab.check(Workspace(garbage, scale).run, Workspace(zeros).run, randn(4, 16))
+    assert result.verdict == verdict, result
+
+
+def test_a_numpy_reference_that_keeps_state_is_put_back():
+    class Total:
+        def __init__(self):
+            self.total = np.ones(2048, np.float32)
+
+        def __call__(self, x):
+            self.total += np.asarray(x)
+            return self.total.copy()
+
+    assert lab.check(lambda x: x + 1, reference := Total(), randn(2048))
+    assert (reference.total == 1).all()
+
+
+def test_statistics_that_were_never_loaded_are_no_garbage():
+    candidate, reference = nn.BatchNorm1d(16), nn.BatchNorm1d(16)
+    reference.running_mean += 1
+    assert not lab.check(candidate, reference, randn(8, 16))
+
+    def average(self, k, v):
+        self.slots.lerp_(k.detach(), 0.1)
+
+    sides = Caching(average), Caching(average)
+    sides[1].slots += 1
+    assert not lab.check(*sides, randn(4, 16))

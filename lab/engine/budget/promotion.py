@@ -21,6 +21,7 @@ from lab.arithmetic.internals import (
     TorchDispatchMode,
     TorchFunctionMode,
     accelerator_module,
+    is_composite,
     may_compile,
     modes_restored,
     without_modes,
@@ -208,6 +209,9 @@ class _Undo(TorchDispatchMode):
         self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         call = Call(func, args, kwargs or {})
+        if func.is_view and is_composite(func):  # a cast of an inference tensor, which may copy it
+            with self:
+                return func.decompose(*call.args, **call.kwargs)
         if func.is_view or torch.Tag.inplace_view in func.tags or call.name == "_unsafe_view":
             return call.run()
         written = call.written()

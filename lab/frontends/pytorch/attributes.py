@@ -101,7 +101,7 @@ class AttributeState:
     @cached_property
     def carries_over(self) -> bool:
         """Whether a second call gives other outputs than the first, as with a cache that grows."""
-        first = self._outputs(self._reference.function)
+        first = self.first_outputs
         try:
             return not all(is_same(first[key], t) for key, t in self._second_outputs.items())
         except (IndexError, RuntimeError):
@@ -116,6 +116,10 @@ class AttributeState:
         with suppress(Exception):
             in_float64(run.without_copies, self._seed)
         return left[0].counts.after if left else {}
+
+    @cached_property
+    def first_outputs(self) -> dict[str, Tensor]:
+        return self._outputs(self._reference.function)
 
     @cached_property
     def _second_outputs(self) -> dict[str, Tensor]:

@@ -77,7 +77,8 @@ def own_state(reached: Iterable[tuple[str, Any]]) -> dict[str, MutableMapping[st
         kind: type = type(value)
         if name == "self" and _is_plain(kind) and hasattr(value, "__dict__"):
             parts = (part for _, part in trees.contents(vars(value)))
-            return any(isinstance(part, nn.Module | Tensor) or is_state("", part) for part in parts)
+            held = nn.Module, Tensor, np.ndarray
+            return any(isinstance(part, held) or is_state("", part) for part in parts)
         return is_helper(value) and (_is_cache(kind) or bool(trees.tensors(value)))
 
     found, taken = dict[str, MutableMapping[str, Any]](), set[int]()
