@@ -5,8 +5,7 @@ import subprocess
 import sys
 
 COMMANDS = (
-    "generated --seeds 12000:14000 --entry-points module",
-    "generated --seeds 8000:8200",
+    "generated --seeds 14250:16250",
     "causal_models",
     "models --bugs",
     "models --correct --deal",

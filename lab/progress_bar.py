@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from lab.progress import SILENT, Listener, Progress
 
@@ -13,12 +14,18 @@ _BETWEEN_UPDATES = 0.2
 Draw = Callable[[float, str], None]
 
 
+def kernel() -> Any:
+    """The Jupyter kernel that this runs in. In a script or a terminal it is None."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return getattr(shell, "kernel", None)
+
+
 @contextmanager
 def progress_bar(
     given: Progress | Listener | None = None, after: float = _PATIENCE
 ) -> Iterator[Progress]:
     """The caller's own progress if there is one. Else a bar, which is gone when the work is."""
-    is_notebook = "ipykernel" in sys.modules
+    is_notebook = kernel() is not None
     if given is not None or not (is_notebook or (sys.stderr and sys.stderr.isatty())):
         yield given if isinstance(given, Progress) else Progress(given) if given else SILENT
         return

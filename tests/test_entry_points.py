@@ -1,6 +1,7 @@
 """One fault gets one answer, whether it comes through an op's page, `check` or `check_onnx`."""
 
 import copy
+import importlib
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 
 import lab
 from lab.frontends.onnx.exporting.export import export_bytes
+from lab.progress_bar import progress_bar
 from lab.requests import ConvBnFold
 
 
@@ -42,3 +44,10 @@ def test_a_wrong_epsilon_is_a_mismatch_with_the_same_cause():
 def test_the_right_epsilon_is_rounding_with_no_cause():
     for result in through_every_entry_point(1e-5):
         assert (result.verdict, result.causes, result.culprit) == ("rounding", [], None)
+
+
+def test_a_long_check_draws_no_notebooks_bar_just_because_ipykernel_was_imported(capsys):
+    importlib.import_module("ipykernel")
+    with progress_bar(after=0) as progress:
+        progress(0.5, "Judging")
+    assert not capsys.readouterr().out

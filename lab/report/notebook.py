@@ -5,13 +5,13 @@ was last on the screen, and shows it with no kernel.
 """
 
 import json
-import sys
 from importlib.util import find_spec
 from typing import Any
 from uuid import uuid4
 
 import plotly.graph_objects as go
 
+from lab.progress_bar import kernel as kernel
 from lab.report import charts, heatmaps, markup, style
 from lab.report.sections import Exhibits, opening, sections
 from lab.report.tables import summary_table
@@ -48,12 +48,6 @@ class Slot:
 def has_widgets() -> bool:
     """Whether ipywidgets is installed."""
     return find_spec("ipywidgets") is not None
-
-
-def kernel() -> Any:
-    """The Jupyter kernel that this runs in. In a script or a terminal it is None."""
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    return getattr(shell, "kernel", None)
 
 
 def summary_html(result: Result) -> str:

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from torch import Generator, Tensor, nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lab.engine.tape import trees
@@ -109,8 +109,8 @@ def restored(values: Iterable[Any]) -> Iterator[None]:
 
 
 @contextmanager
-def machinery_kept(reached: Iterable[tuple[str, Any]]) -> Iterator[None]:
-    """Put back a function's own generators, and stop its optimisers before they step."""
+def without_steps(reached: Iterable[tuple[str, Any]]) -> Iterator[None]:
+    """Refuse a step of any optimiser that a function holds, before it is taken."""
 
     def refuse(name: str, *_: Any) -> None:
         raise LabError(
@@ -120,9 +120,7 @@ def machinery_kept(reached: Iterable[tuple[str, Any]]) -> Iterator[None]:
 
     with ExitStack() as stack:
         for name, value in reached:
-            if isinstance(value, Generator):
-                stack.callback(value.set_state, value.get_state())
-            elif isinstance(value, Optimizer):
+            if isinstance(value, Optimizer):
                 stack.enter_context(value.register_step_pre_hook(partial(refuse, name)))
         yield
 

@@ -24,11 +24,11 @@ from lab.frontends.pytorch.arguments import is_same
 from lab.frontends.pytorch.devices import on_cpu
 from lab.frontends.pytorch.holders import (
     Slot,
-    machinery_kept,
     own_state,
     packing_kept,
     restored,
     slots,
+    without_steps,
 )
 from lab.frontends.pytorch.offloading import bypass_hooks, frozen_if_offloaded, offloaded
 from lab.frontends.pytorch.references import referred
@@ -243,7 +243,7 @@ class Modules(nn.Module):
     @contextmanager
     def _attributes_kept(self) -> Iterator[None]:
         held = [vars(module) for module in self.modules() if module is not self]
-        with restored([*held, *self._outside.values()]), machinery_kept(self._named):
+        with restored([*held, *self._outside.values()]), without_steps(self._named):
             yield
 
     def _tensors(self) -> list[tuple[str, Tensor]]:
