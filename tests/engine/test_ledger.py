@@ -13,7 +13,8 @@ from torch.nn.utils import parametrizations
 import lab
 from lab.results.ledger import ALLOWANCES
 from tests.engine.inputs import randn, stack, statuses
-from tests.engine.test_attributes import other_state, rounded_start  # noqa: F401
+from tests.engine.test_attributes import other_state  # noqa: F401
+from tests.engine.test_starting_state import rounded_start  # noqa: F401
 from tests.files.test_diff_folders import skipped_file  # noqa: F401
 from tests.onnx_files.allowances import harmless_clamp, opaque_kernel, outputs_only  # noqa: F401
 from tests.weights import quantisers

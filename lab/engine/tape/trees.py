@@ -25,7 +25,7 @@ def leaves(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def numbers(value: Any, name: str = "") -> dict[str, float]:
-    """Those outside torch at any depth, in an object's attributes too."""
+    """Python's and NumPy's numbers in a value, by name, in an object's attributes too."""
     return as_numbers(_leaves(value, name, (), False, NUMBERS))
 
 
@@ -137,7 +137,7 @@ def _is_dataclass(value: Any) -> bool:
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
-    """Those in its slots and in its dict."""
+    """An object's attributes by name, from its slots and its dict."""
     slots = (slot for cls in type(value).__mro__ for slot in getattr(cls, "__slots__", ()))
     held = {s: getattr(value, s) for s in slots if not s.startswith("__") and hasattr(value, s)}
     return held | getattr(value, "__dict__", {})

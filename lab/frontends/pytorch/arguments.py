@@ -130,7 +130,7 @@ class Inputs:
 
 
 def _is_bare_object(value: Any) -> bool:
-    """One with no tensor or container in it yet, which a call may still fill or advance."""
+    """Whether an object holds no tensor or container yet, though a call may fill or advance it."""
     is_bare = is_helper(value) and not callable(value) and not trees.is_object(value)
     return is_bare and bool(trees.attributes_of(value))
 

@@ -109,7 +109,7 @@ class AttributeState:
 
     @cached_property
     def numbers_after_two_calls(self) -> Mapping[str, float]:
-        """Empty if the reference takes no second call."""
+        """The reference's Python numbers after two calls. Empty if the second one fails."""
         left = list[Aftermath]()
         twice = _twice(self._reference.function)
         run = replace(self._reference, function=twice, select=lambda _: {}, on_return=left.append)

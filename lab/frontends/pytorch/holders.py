@@ -196,5 +196,5 @@ def _is_plain(kind: type) -> bool:
 
 
 def _is_cache(kind: type) -> bool:
-    """Of keys and values, or a layer of one. While it is empty, only its name can tell."""
+    """Whether a class is a key-value cache or a layer of one. If empty, only its name tells."""
     return any("Cache" in base.__name__ for base in kind.__mro__)

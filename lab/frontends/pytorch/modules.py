@@ -97,7 +97,7 @@ class Modules(nn.Module):
                 holder[key] = trees.rebuilt(value, tensors.get, name)
 
     def set_state(self, tensors: Mapping[str, Tensor]) -> None:
-        """The same for buffers too. Only `kept` puts them back."""
+        """Put other tensors in some attributes and buffers. Only `kept` undoes that."""
         self.set_attributes(tensors)
         for path, _ in list(self.named_buffers()):
             if unwrapped(path) in tensors:

@@ -22,9 +22,9 @@ from lab.results import Entry, Verdict
 
 
 def with_one_start(trial: Trial, found: Examination, new_trial: NewTrial) -> Examination:
-    """A step is judged on the cache that it really received.
+    """The examination with the reference started from the candidate's cache, if that passes.
 
-    That may differ from the reference's by rounding, or in memory that the step does not read.
+    The cache may differ from the reference's by rounding, or in memory that the step does not read.
     """
     if found.verdict is Verdict.ROUNDING or not (pairs := dict(_unequal_starts(trial))):
         return found
